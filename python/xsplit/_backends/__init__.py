@@ -1,0 +1,1 @@
+"""Backends hold kernels. Checks and planning happen before them and know no vendor."""

@@ -1,0 +1,72 @@
+"""The `cuda` and `hip` backends: hand-written kernels from an arch wheel."""
+
+from torch import Tensor
+
+from .. import _wheels
+from .._drivers.base import Driver, Launcher
+from .._errors import BackendError
+from .._launch import Kernel, Launch
+from .._problem import Operands, Problem
+from .._shapes import Shape, kernel_key
+from .._spec import abi
+from .._spec.targets import Target
+from .._spec.variant import MERGE
+from .._spec.variants import variants
+from .._splits import ceil_div
+from .arguments import pack_pointers, scalar_fields
+from .base import Runner
+
+_MERGE_COLUMN_DIMS = 4  # a merge thread holds this many dims of one head
+
+
+def native_kernels(target: Target, shape: Shape, sm_count: int) -> tuple[Kernel, ...]:
+    """What the wheel of `target` has for `shape`. It need not be installed."""
+    key = kernel_key(shape)
+    serving = [v for v in variants(target, target.backend) if key in v.serves]
+    if not serving:
+        raise BackendError(
+            f"{target.wheel} has no {key.operator} kernel for {key.dtype} queries on a "
+            f"{key.cache} cache with widths {key.head_dim}/{key.value_dim}"
+        )
+    return tuple(Kernel.of(v, sm_count) for v in sorted(serving, key=lambda v: v.rows))
+
+
+class NativeBackend:
+    def __init__(self, name: str, driver: Driver) -> None:
+        self.name = name
+        self._driver = driver
+        self._wheel = _wheels.find(driver.facts.arch, name)
+        self._merge = next(v for v in variants(self._wheel.target, name) if v.name == MERGE)
+        # Loading one kernel now finds a driver that is too old while dispatch can still fall back.
+        self._wheel.load(driver, name, MERGE)
+
+    def kernels(self, shape: Shape) -> tuple[Kernel, ...]:
+        kernels = native_kernels(self._wheel.target, shape, self._driver.facts.sm_count)
+        for kernel in kernels:
+            self._wheel.load(self._driver, self.name, kernel.name)
+        return kernels
+
+    def describe(self, shape: Shape) -> str:
+        return f"ahead of time, from {self._wheel.target.wheel}"
+
+    def _bind(self, name: str, grid: tuple[int, int]) -> Launcher:
+        return self._driver.bind(self._wheel.load(self._driver, self.name, name), grid)
+
+    def _merge_grid(self, problem: Problem, launch: Launch) -> tuple[int, int]:
+        """Blocks over one token's columns, and over tokens; the kernel strides over the rest."""
+        columns = problem.shape.q_heads * problem.shape.value_dim // _MERGE_COLUMN_DIMS
+        across = ceil_div(columns * launch.merge_ways, self._merge.threads)
+        resident = self._merge.blocks_per_sm * self._driver.facts.sm_count
+        return across, min(problem.tokens, ceil_div(resident, across))
+
+    def prepare(self, problem: Problem, launch: Launch, operands: Operands, out: Tensor) -> Runner:
+        scalars = abi.pack_scalars(scalar_fields(problem, launch, operands, out))
+        launchers = [self._bind(launch.kernel.name, launch.grid)]
+        if launch.merges:
+            launchers.append(self._bind(MERGE, self._merge_grid(problem, launch)))
+        submit = self._driver.submit
+
+        def run(inputs: Operands, out: Tensor, lse: Tensor | None, scratch: Tensor | None) -> None:
+            submit(launchers, pack_pointers((*inputs, out, lse, scratch)) + scalars)
+
+        return run

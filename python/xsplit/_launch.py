@@ -1,0 +1,177 @@
+"""Lays one call out on the GPU: its kernel, grid and scratch. Uses only what the host knows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from ._problem import Problem
+from ._schedule import Extent, live_teams, positional_chunk
+from ._shapes import Shape, group_size
+from ._spec.variant import Variant
+from ._splits import UNSPLIT, Balanced, Positional, Schedule, SplitConfig, ceil_div
+
+# Ragged queries leave row tiles idle, so their teams may oversubscribe the GPU by this much.
+_RAGGED_OVERSUBSCRIPTION = 4
+# The share of the GPU worth keeping when teams are dropped to fit the batch evenly.
+_EVEN_FIT = 0.85
+# Up to this many keys, the merge's launch costs more than splitting saves.
+_SHORT_KEYS = 256
+_MAX_TEAMS = 2**15
+_MAX_MERGE_WAYS = 32
+_SCRATCH_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A split kernel as planning sees it; `Variant` explains the fields."""
+
+    name: str
+    rows: int
+    tile: int
+    blocks: int  # how many the whole device holds at once
+    family: str
+
+    @classmethod
+    def of(cls, variant: Variant, sm_count: int) -> Self:
+        blocks = variant.blocks_per_sm * sm_count
+        return cls(variant.name, variant.rows, variant.tile, blocks, variant.family or variant.name)
+
+
+class Scratch(NamedTuple):
+    """Byte offsets in scratch; `abi.SCALARS` describes its contents."""
+
+    lse_offset: int = 0
+    out_offset: int = 0
+    size: int = 0
+
+    @classmethod
+    def of(cls, shape: Shape, tokens: int, slots: int) -> Self:
+        def padded(size: int) -> int:
+            return ceil_div(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+
+        lse_offset = padded(tokens * 8)
+        out_offset = lse_offset + padded(slots * shape.q_heads * 4)
+        return cls(lse_offset, out_offset, out_offset + slots * shape.q_heads * shape.value_dim * 4)
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    schedule: Schedule
+    kv_heads: int
+    row_tiles: int
+    teams: int
+    split_limit: int = 1  # every split's number is below it
+    token_slots: int = 0
+    split_slots: int = 0
+    merge_ways: int = 1  # threads that share one column's splits; it fixes the order of the sum
+    scratch: Scratch = Scratch()  # noqa: RUF009
+
+    @property
+    def merges(self) -> bool:
+        return self.split_limit > 1
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.kv_heads * self.row_tiles, self.teams
+
+
+def _best_fit(kernels: Sequence[Kernel], rows: int) -> Kernel:
+    """The tallest kernel that `rows` fill by more than half."""
+    return next((k for k in reversed(kernels) if 2 * rows > k.rows), kernels[0])
+
+
+def choose_kernel(kernels: Sequence[Kernel], shape: Shape, q_len: int, invariant: bool) -> Kernel:
+    """Where results must be `invariant`, the heads alone pick the family."""
+    if invariant:
+        family = _best_fit(kernels, group_size(shape)).family
+        kernels = [kernel for kernel in kernels if kernel.family == family]
+    return _best_fit(kernels, group_size(shape) * q_len)
+
+
+def resident_teams(kernel: Kernel, shape: Shape, q_len: int = 1) -> int:
+    row_tiles = ceil_div(group_size(shape) * q_len, kernel.rows)
+    return max(1, kernel.blocks // (shape.kv_heads * row_tiles))
+
+
+def _even_teams(teams: int, batch: int) -> int:
+    """Slightly fewer teams, if equal requests then begin where shares begin."""
+    fewest = max(1, int(teams * _EVEN_FIT))
+    fits = (n for n in range(teams, fewest - 1, -1) if n % batch == 0 or batch % n == 0)
+    return next(fits, teams)
+
+
+def _most_tiles(problem: Problem, tile: int) -> int:
+    tiles = ceil_div(problem.max_keys, tile) + ceil_div(problem.max_extra_keys, tile)
+    if problem.window:
+        # A window need not begin on a tile.
+        tiles = min(tiles, ceil_div(problem.window + problem.max_q_len - 1, tile) + 1)
+    return max(1, tiles)
+
+
+def _most_chunks(schedule: Schedule, tiles: int, longest: Extent, tile: int) -> int:
+    assert not isinstance(schedule, Balanced)
+    if isinstance(schedule, Positional):
+        return positional_chunk(schedule, max(1, longest.end, longest.extra) // tile, tile) + 1
+    shortest = ceil_div(schedule.chunk_tokens, tile) if isinstance(schedule, SplitConfig) else 1
+    return min(schedule.max_chunks, ceil_div(tiles, shortest))
+
+
+def _ways(splits: int) -> int:
+    return min(_MAX_MERGE_WAYS, 1 << (max(1, splits) - 1).bit_length())
+
+
+def _balanced_teams(problem: Problem, kernel: Kernel, schedule: Balanced) -> int | None:
+    """None where no request is worth splitting."""
+    shape, batch = problem.shape, problem.batch
+    teams = resident_teams(kernel, shape, problem.max_q_len)
+    if problem.ragged:
+        spare = kernel.blocks * _RAGGED_OVERSUBSCRIPTION * kernel.rows
+        teams = min(resident_teams(kernel, shape), spare // (shape.q_heads * problem.max_q_len))
+    keys = min(problem.max_keys + problem.max_extra_keys, problem.window or 2**31)
+    if teams < 2 or keys * shape.key_bytes <= _SHORT_KEYS * 512:
+        return None
+    total = batch * _most_tiles(problem, kernel.tile)
+    teams = live_teams(schedule, _even_teams(teams, batch), batch, total, kernel.tile)
+    whole_requests = teams == 1 or (problem.lengths_known and batch % teams == 0)
+    return None if whole_requests else teams
+
+
+def lay_out(problem: Problem, kernel: Kernel, schedule: Schedule) -> Launch:
+    shape, q_len = problem.shape, problem.max_q_len
+    tiling = (shape.kv_heads, ceil_div(group_size(shape) * q_len, kernel.rows))
+    if isinstance(schedule, Balanced):
+        if teams := _balanced_teams(problem, kernel, schedule):
+            # Enough ways for an even batch, and for one request that takes every team.
+            ways = _ways(max(ceil_div(teams, 4 * problem.batch), teams // 32))
+            scratch = Scratch.of(shape, problem.tokens, problem.tokens + teams * q_len)
+            return Launch(kernel, schedule, *tiling, teams, teams, 1, q_len, ways, scratch)
+        schedule = UNSPLIT
+    longest = Extent(0, problem.max_keys - 1, problem.max_extra_keys - 1)
+    chunks = _most_chunks(schedule, _most_tiles(problem, kernel.tile), longest, kernel.tile)
+    if chunks == 1:
+        return Launch(kernel, schedule, *tiling, min(problem.batch, _MAX_TEAMS))
+    teams = resident_teams(kernel, shape, 1 if problem.ragged else q_len)
+    # From the rule alone: the table's width must not change the order of the sum.
+    ways = _ways(ceil_div(schedule.max_chunks, 8))
+    scratch = Scratch.of(shape, problem.tokens, problem.tokens * chunks)
+    teams = min(teams, problem.batch * _most_tiles(problem, kernel.tile))
+    return Launch(kernel, schedule, *tiling, teams, chunks, chunks, 1, ways, scratch)
+
+
+def scratch_bound(
+    shape: Shape, kernels: Sequence[Kernel], schedule: Schedule, rows: int, keys: int
+) -> int:
+    """Bytes enough for any call with up to `rows` query tokens and `keys` keys a request."""
+
+    def slots(kernel: Kernel) -> int:
+        if isinstance(schedule, Balanced):
+            spare = kernel.blocks * _RAGGED_OVERSUBSCRIPTION * kernel.rows // shape.q_heads
+            return rows + min(spare, resident_teams(kernel, shape) * rows)
+        # Main and extra may each end in a partial tile.
+        tiles = ceil_div(keys, kernel.tile) + (shape.operator == "sparse_decode")
+        chunks = _most_chunks(schedule, tiles, Extent(0, keys - 1), kernel.tile)
+        return rows * chunks if chunks > 1 else 0
+
+    most = max(map(slots, kernels))
+    return Scratch.of(shape, rows, most).size if most else 0

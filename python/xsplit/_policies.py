@@ -1,0 +1,38 @@
+"""The schedule that each policy uses. It depends on the shape and the device, never on a call."""
+
+from collections.abc import Sequence
+
+from ._checks.scalars import MAX_SPLITS
+from ._launch import Kernel, choose_kernel, resident_teams
+from ._shapes import Shape, SparseShape, group_size
+from ._splits import Balanced, Positional, Schedule, SplitConfig, ceil_div
+
+POLICIES = ("tuned", "pin", "per_token")
+
+# Fixed splits need scratch for every chunk of every row, so this caps their count.
+_SCRATCH_PER_TOKEN = 2 << 20
+_LEVELS = 8
+
+
+def _keys_per_partial(shape: Shape) -> int:
+    """How many keys take as many bytes as the partial result of one split."""
+    return ceil_div(group_size(shape) * shape.value_dim * 4, shape.key_bytes)
+
+
+def schedule_for(policy: str, shape: Shape, kernels: Sequence[Kernel]) -> Schedule:
+    kernel = choose_kernel(kernels, shape, 1, invariant=True)
+    if policy == "tuned":
+        return Balanced(max(kernel.tile, _keys_per_partial(shape) // 2))
+    # A fixed chunk is paid for in full batches too, so it must dwarf its partial result.
+    chunk = ceil_div(max(128, 4 * _keys_per_partial(shape)), kernel.tile) * kernel.tile
+    teams = max(2, resident_teams(kernel, shape))
+    affordable = _SCRATCH_PER_TOKEN // (shape.q_heads * shape.value_dim * 4)
+    most = max(_LEVELS, min(MAX_SPLITS, affordable))
+    # Index lists are often padded, so their width must not move a split even under "pin".
+    if isinstance(shape, SparseShape):
+        level_chunks = min(4, most // _LEVELS)
+    elif policy == "per_token":
+        level_chunks = min(teams // 2, most // _LEVELS)
+    else:
+        return SplitConfig(chunk, min(teams, most))
+    return Positional(min(chunk, 2**16), level_chunks, level_chunks * _LEVELS)

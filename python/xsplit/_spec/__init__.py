@@ -1,0 +1,1 @@
+"""Tables shared by the build and the run time. Nothing here imports torch."""

@@ -1,0 +1,138 @@
+"""The one argument struct that every kernel takes. The C header is generated from it.
+
+Strides count elements of their tensor. An absent tensor is a null pointer.
+"""
+
+import struct
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import NamedTuple
+
+MAX_STEPS = 8
+ENTRY = "xsplit_kernel"  # the symbol of every native kernel
+
+
+class Mode(IntEnum):
+    """Where splits fall; `_schedule.py` defines each."""
+
+    BALANCED = 0
+    CHUNKED = 1
+    POSITIONAL = 2
+
+
+class Field(NamedTuple):
+    name: str
+    code: str  # as the struct module spells it
+    length: int = 1
+
+
+def _fields(code: str, names: str) -> tuple[Field, ...]:
+    return tuple(Field(name, code) for name in names.split())
+
+
+# `k` is also the cache of mla_decode and the main cache of sparse_decode.
+POINTERS = _fields(
+    "Q",
+    """q k v seq_lens block_table page_indptr seq_starts cu_seqlens_q
+    draft_mask sinks rel_bias alibi_slopes k_scales v_scales
+    main_indices main_lengths main_indptr extra extra_indices extra_lengths extra_indptr
+    out lse scratch""",
+)
+
+# Bit i of `Args.flags` is FLAGS[i].
+INDEX_TENSORS = (
+    *("seq_lens", "block_table", "page_indptr", "seq_starts", "cu_seqlens_q"),
+    *("main_indices", "main_lengths", "main_indptr"),
+    *("extra_indices", "extra_lengths", "extra_indptr"),
+)
+FLOAT_TENSORS = ("sinks", "rel_bias", "alibi_slopes")  # float32, or else q's dtype
+FLAGS = (
+    *(f"{name}_int64" for name in INDEX_TENSORS),
+    *(f"{name}_float32" for name in FLOAT_TENSORS),
+    "q_bfloat16",  # also out's dtype; else float16
+    "causal",
+    "main_fnuz",
+    "extra_fnuz",
+    "unaligned",  # some cache pointer or stride is no multiple of 16 bytes
+)
+
+SCALARS = (
+    # Query token t (of `tokens`) lies at (t // batch_tokens) * batch_stride
+    # + (t % batch_tokens) * token_stride in q, out and rel_bias. lse is dense [tokens, q_heads].
+    # q and out always have 16-byte aligned pointers and strides.
+    *_fields("q", "q_batch_stride q_token_stride q_head_stride"),
+    *_fields("q", "out_batch_stride out_token_stride out_head_stride"),
+    *_fields("q", "bias_batch_stride bias_token_stride bias_head_stride"),
+    *_fields("q", "k_page_stride k_token_stride k_head_stride"),
+    *_fields("q", "v_page_stride v_token_stride v_head_stride"),
+    *_fields("q", "extra_page_stride extra_token_stride"),
+    *_fields("q", "mask_batch_stride mask_row_stride"),
+    # A width is the entries of one row, or of the whole tensor where it is flat (stride 0).
+    # With no block table, request b owns page b.
+    *_fields("q", "table_stride table_width main_stride main_width extra_stride extra_width"),
+    # Scratch, when `merges`: int32 [tokens, 2] at its start, each token's first split and one past
+    # its last; float32 [slots, q_heads] base-2 lse, without the sink, at `partial_lse_offset`
+    # bytes; float32 [slots, q_heads, value_dim] normalised outputs, without v_scale, at
+    # `partial_out_offset`. Split s of token t uses slot t * token_slots + s * split_slots, and
+    # s < split_limit. A request with one split writes out and lse itself, and uses no slot.
+    *_fields("q", "partial_lse_offset partial_out_offset"),
+    *_fields("i", "flags batch tokens batch_tokens max_q_len"),
+    *_fields("i", "q_heads kv_heads group head_dim value_dim"),
+    # n // page_size == (n * page_magic) >> page_shift in 64 bits, for 0 <= n < 2**31.
+    *_fields("i", "pages page_size page_shift extra_pages extra_page_size extra_page_shift"),
+    *_fields("I", "page_magic extra_page_magic"),
+    # Live lengths are clamped to [0, max_keys], and extra's to [0, max_extra_keys].
+    *_fields("i", "max_keys max_extra_keys"),
+    # 0 turns a window or a softcap off. `scale` includes a k_scale that was given as a number.
+    *_fields("i", "window bias_extent k_scale_stride v_scale_stride"),
+    *_fields("f", "scale v_scale softcap"),
+    # The split grid is (kv_heads * row_tiles, teams). Block x holds KV head x // row_tiles and the
+    # rows from (x % row_tiles) * Variant.rows on; row r is query r // group, head r % group.
+    *_fields("i", "mode teams row_tiles min_tiles level_chunks"),
+    *_fields("i", "merges merge_ways token_slots split_slots split_limit"),
+    # Mode.CHUNKED: the first step with keys <= step_keys[i] allows step_splits[i] splits.
+    # Mode.POSITIONAL: step_splits[0] is the most chunks.
+    Field("step_keys", "i", MAX_STEPS),
+    Field("step_splits", "i", MAX_STEPS),
+)
+
+POINTER_BLOCK = struct.Struct("<" + "Q" * len(POINTERS))
+_SCALAR_FORMAT = "<" + "".join(f"{field.length}{field.code}" for field in SCALARS)
+_SCALAR_BLOCK = struct.Struct(f"{_SCALAR_FORMAT}{-struct.calcsize(_SCALAR_FORMAT) % 8}x")
+SIZE = POINTER_BLOCK.size + _SCALAR_BLOCK.size
+
+Scalars = Mapping[str, float | tuple[int, ...]]
+
+
+def pack_scalars(values: Scalars) -> bytes:
+    """The part of the struct that follows the pointers."""
+    flat: list[float] = []
+    for field in SCALARS:
+        value = values[field.name]
+        flat.extend(value if isinstance(value, tuple) else [value])
+    return _SCALAR_BLOCK.pack(*flat)
+
+
+def _constant(name: str) -> str:
+    return "k" + name.title().replace("_", "")
+
+
+def c_header() -> str:
+    """`args.h`, for CUDA and HIP."""
+    c_types = {"Q": "char*", "q": "long long", "i": "int", "I": "unsigned", "f": "float"}
+    members = [
+        f"  {c_types[code]} {name}{f'[{length}]' if length > 1 else ''};"
+        for name, code, length in POINTERS + SCALARS
+    ]
+    lines = [
+        "// Generated from xsplit/_spec/abi.py.",
+        "#pragma once",
+        f"constexpr int kMaxSteps = {MAX_STEPS};",
+        *(f"constexpr int {_constant(mode.name)} = {mode.value};" for mode in Mode),
+        *(f"constexpr int {_constant(flag)} = 1 << {bit};" for bit, flag in enumerate(FLAGS)),
+        "struct Args {",
+        *members,
+        "};",
+        f"static_assert(sizeof(Args) == {SIZE});",
+    ]
+    return "\n".join(lines) + "\n"

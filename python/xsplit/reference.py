@@ -1,0 +1,48 @@
+"""The operators with one unsplit softmax, in float64: what every backend is held to.
+
+Each takes the inputs of its operator and `return_lse`. Results are float64.
+"""
+
+from typing import Any
+
+import torch
+
+from . import _operands
+from ._checks.scalars import boolean
+from ._checks.values import check_values
+from ._requests import Batch, attend
+
+__all__ = ["decode", "mla_decode", "sparse_decode"]
+
+
+@torch.no_grad()
+def _evaluate(arguments: _operands.Sorted, return_lse: bool) -> Any:
+    check, given, settings = arguments
+    problem = check(given, *settings)
+    boolean("return_lse", return_lse)
+    check_values(problem, given)
+    batch = Batch(problem, given, torch.float64)
+    out, lse = batch.empty_state()
+    for request in batch.requests:
+        if tokens := request.tokens:
+            keys = range(request.extent.end), range(request.extent.extra)
+            rows = slice(tokens.start, tokens.stop)
+            out[rows], lse[rows] = attend(*batch.logits_and_values(request, tokens, *keys))
+    out, lse = batch.finish(out, lse)
+    out = out.view(*given.q.shape[:-1], out.size(-1))
+    return (out, lse.view(out.shape[:-1])) if return_lse else out
+
+
+def decode(*inputs: Any, return_lse: bool = False, **options: Any) -> Any:
+    """The reference for `xsplit.decode`."""
+    return _evaluate(_operands.of_decode(*inputs, **options), return_lse)
+
+
+def mla_decode(*inputs: Any, return_lse: bool = False, **options: Any) -> Any:
+    """The reference for `xsplit.mla_decode`."""
+    return _evaluate(_operands.of_mla_decode(*inputs, **options), return_lse)
+
+
+def sparse_decode(*inputs: Any, return_lse: bool = False, **options: Any) -> Any:
+    """The reference for `xsplit.sparse_decode`."""
+    return _evaluate(_operands.of_sparse_decode(*inputs, **options), return_lse)
