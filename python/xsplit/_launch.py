@@ -69,7 +69,7 @@ class Launch:
 
     @property
     def merges(self) -> bool:
-        return self.split_limit > 1
+        return self.scratch.size > 0
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -150,7 +150,9 @@ def lay_out(problem: Problem, kernel: Kernel, schedule: Schedule) -> Launch:
     longest = Extent(0, problem.max_keys - 1, problem.max_extra_keys - 1)
     chunks = _most_chunks(schedule, _most_tiles(problem, kernel.tile), longest, kernel.tile)
     if chunks == 1:
-        return Launch(kernel, schedule, *tiling, min(problem.batch, _MAX_TEAMS))
+        # The merge also writes the rows of ragged tokens that no request owns.
+        scratch = Scratch.of(shape, problem.tokens, 0) if problem.ragged else Scratch()
+        return Launch(kernel, schedule, *tiling, min(problem.batch, _MAX_TEAMS), scratch=scratch)
     teams = resident_teams(kernel, shape, 1 if problem.ragged else q_len)
     # From the rule alone: the table's width must not change the order of the sum.
     ways = _ways(ceil_div(schedule.max_chunks, 8))
@@ -173,5 +175,4 @@ def scratch_bound(
         chunks = _most_chunks(schedule, tiles, Extent(0, keys - 1), kernel.tile)
         return rows * chunks if chunks > 1 else 0
 
-    most = max(map(slots, kernels))
-    return Scratch.of(shape, rows, most).size if most else 0
+    return Scratch.of(shape, rows, max(map(slots, kernels))).size

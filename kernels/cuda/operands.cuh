@@ -1,0 +1,66 @@
+// Reads the small tensors of a call, whose dtypes and strides are run-time values.
+#pragma once
+
+#include "args.h"
+#include "ptx.cuh"
+
+template <class T>
+DEVICE T clamp(T value, T low, T high) {
+  return min(max(value, low), high);
+}
+
+DEVICE int ceil_div(unsigned a, unsigned b) { return (a + b - 1) / b; }
+
+DEVICE int page_of(int position, unsigned magic, int shift) {
+  return (uint64_t{magic} * static_cast<unsigned>(position)) >> shift;
+}
+
+// An index as loaded. Nothing waits for the load until value() is called.
+struct Index {
+  int low = -1, high = -1;
+
+  DEVICE static Index load(const char* tensor, long long i, bool int64) {
+    const int* words = reinterpret_cast<const int*>(tensor) + (i << int64);
+    return {words[0], words[int64]};
+  }
+
+  DEVICE long long value(bool int64) const {
+    return int64 ? static_cast<long long>(high) << 32 | static_cast<unsigned>(low) : low;
+  }
+};
+
+DEVICE long long load_index(const char* tensor, long long i, bool int64) {
+  return Index::load(tensor, i, int64).value(int64);
+}
+
+DEVICE int load_clamped(const char* tensor, long long i, bool int64, int most) {
+  return clamp<long long>(load_index(tensor, i, int64), 0, most);
+}
+
+DEVICE float query_to_float(const Args& args, uint16_t bits) {
+  return args.flags & kQBfloat16 ? __uint_as_float(bits << 16) : float16_to_float(bits);
+}
+
+// From a tensor that is float32, or else has q's dtype.
+DEVICE float load_float(const Args& args, const char* tensor, long long i, int float32_flag) {
+  if (args.flags & float32_flag) return reinterpret_cast<const float*>(tensor)[i];
+  return query_to_float(args, reinterpret_cast<const uint16_t*>(tensor)[i]);
+}
+
+DEVICE float load_scale(const char* scales, int i) {
+  return scales ? reinterpret_cast<const float*>(scales)[i] : 1.0f;
+}
+
+// One head of one query token.
+struct Row {
+  int token, head;
+  int batch_index, token_index;  // how q, out and rel_bias address the token
+
+  DEVICE long long offset(long long batch, long long tokens, long long heads) const {
+    return batch_index * batch + token_index * tokens + head * heads;
+  }
+
+  DEVICE const char* query(const Args& args) const {
+    return args.q + 2 * offset(args.q_batch_stride, args.q_token_stride, args.q_head_stride);
+  }
+};

@@ -1,0 +1,153 @@
+// Inline PTX that sm_90 and sm_120 share.
+#pragma once
+
+#include <cstdint>
+
+#define DEVICE __device__ __forceinline__
+
+// The build reads the kernel's dynamic shared memory from this symbol.
+#define DECLARE_SHARED(Type) \
+  __device__ unsigned xsplit_dynamic_shared_bytes = sizeof(Type); \
+  extern __shared__ __align__(1024) char dynamic_shared[]
+
+#define KERNEL                                                                    \
+  extern "C" __global__ __launch_bounds__(XSPLIT_THREADS, XSPLIT_BLOCKS_PER_SM) void \
+  xsplit_kernel(const __grid_constant__ Args args)
+
+constexpr unsigned kAllLanes = 0xffffffff;
+constexpr float kInfinity = __builtin_huge_valf();
+// A running maximum starts here and not at -inf, so that no difference is NaN.
+constexpr float kLowest = -3.4028234e38f;
+constexpr float kLog2e = 1.4426950408889634f;
+constexpr float kLn2 = 0.6931471805599453f;
+
+enum class Element { kBfloat16, kFloat16, kE4m3fn, kE4m3fnuz, kE5m2 };
+
+DEVICE int lane_id() { return threadIdx.x % 32; }
+// Through a shuffle, which tells the compiler that the value is uniform in the warp.
+DEVICE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Programmatic dependent launch: no input may be read before wait_for_predecessor().
+DEVICE void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void let_successor_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Without `present`, it writes zeros and reads nothing.
+template <int kBytes>
+DEVICE void copy_async(uint32_t to, const char* from, bool present) {
+  static_assert(kBytes == 4 || kBytes == 16);
+  const int bytes = present ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes));
+  }
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+DEVICE void store_shared(uint32_t to, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit values. Lanes 8i to 8i + 7 give the row addresses of matrix i.
+DEVICE uint4 load_matrices(uint32_t row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(row)
+               : "memory");
+  return m;
+}
+
+DEVICE uint4 load_matrices_transposed(uint32_t row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(row)
+               : "memory");
+  return m;
+}
+
+DEVICE uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// d[16 x 8] += a[16 x 16] * b[16 x 8]. With g = lane / 4 and t = lane % 4, d holds
+// (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
+template <Element kType>
+DEVICE void mma(float (&d)[4], uint4 a, uint2 b) {
+#define XSPLIT_MMA(type)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type              \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                    \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+  if constexpr (kType == Element::kBfloat16) {
+    XSPLIT_MMA("bf16");
+  } else {
+    static_assert(kType == Element::kFloat16);
+    XSPLIT_MMA("f16");
+  }
+#undef XSPLIT_MMA
+}
+
+template <Element kType>
+DEVICE uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (kType == Element::kBfloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    static_assert(kType == Element::kFloat16);
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+DEVICE float float16_to_float(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+DEVICE uint32_t e4m3fn_to_float16(uint16_t two_bytes) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(two_bytes));
+  return pair;
+}
+
+template <Element kType>
+DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  if constexpr (kType == Element::kBfloat16) {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
+// Unlike __byte_perm, a selector with bit 3 set gives the sign of its byte, eight times.
+DEVICE uint32_t permute_bytes(uint32_t word, uint32_t selectors) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selectors));
+  return word;
+}

@@ -1,0 +1,98 @@
+// Writes a row's result: to out and lse, or to scratch for the merge.
+#pragma once
+
+#include "operands.cuh"
+
+struct Scratch {
+  int2* records;
+  float* lses;
+  float* outs;
+
+  DEVICE explicit Scratch(const Args& args)
+      : records(reinterpret_cast<int2*>(args.scratch)),
+        lses(reinterpret_cast<float*>(args.scratch + args.partial_lse_offset)),
+        outs(reinterpret_cast<float*>(args.scratch + args.partial_out_offset)) {}
+
+  DEVICE static long long index(const Args& args, const Row& row, int split) {
+    const long long slot = 1ll * row.token * args.token_slots + 1ll * split * args.split_slots;
+    return slot * args.q_heads + row.head;
+  }
+};
+
+DEVICE float4 scaled(float4 v, float factor) {
+  return {v.x * factor, v.y * factor, v.z * factor, v.w * factor};
+}
+
+DEVICE void add_scaled(float4& sum, float4 v, float factor) {
+  sum = {fmaf(v.x, factor, sum.x), fmaf(v.y, factor, sum.y), fmaf(v.z, factor, sum.z),
+         fmaf(v.w, factor, sum.w)};
+}
+
+// The end of a softmax whose weights were exp2(score - top).
+struct Normaliser {
+  float factor, lse2;
+
+  DEVICE Normaliser(float top, float sum)
+      : factor(sum == 0 ? 0 : fast_reciprocal(sum)), lse2(top + fast_log2(sum)) {}
+};
+
+// What counts once for a row, however it was split. Load it early: it is a trip to memory.
+struct RowExtras {
+  float sink, v_scale;
+
+  DEVICE RowExtras(const Args& args, int head, int kv_head)
+      : sink(args.sinks ? load_float(args, args.sinks, head, kSinksFloat32) : -kInfinity),
+        v_scale(load_scale(args.v_scales, kv_head * args.v_scale_stride)) {}
+};
+
+// The split kernels and the merge both end here, so one split gives the same bits either way.
+class RowWriter {
+ public:
+  // `leads` is true in one of the threads that share the row.
+  DEVICE static RowWriter final(const Args& args, const Row& row, RowExtras extras, float lse2,
+                                bool leads) {
+    float factor = args.v_scale * extras.v_scale, lse = lse2 * kLn2;
+    if (extras.sink != -kInfinity) {
+      const float excess = fmaf(extras.sink, kLog2e, -lse2);
+      factor *= fast_reciprocal(1 + fast_exp2(excess));
+      lse = fmaf(fast_log2(1 + fast_exp2(-fabsf(excess))), kLn2, fmaxf(lse, extras.sink));
+    }
+    if (leads && args.lse) {
+      reinterpret_cast<float*>(args.lse)[1ll * row.token * args.q_heads + row.head] = lse;
+    }
+    const auto offset = row.offset(args.out_batch_stride, args.out_token_stride, args.out_head_stride);
+    return {args.out + 2 * offset, factor, args.flags & kQBfloat16 ? kToBfloat16 : kToFloat16};
+  }
+
+  DEVICE static RowWriter partial(const Args& args, const Row& row, int split, float lse2,
+                                  bool leads) {
+    const Scratch scratch(args);
+    const long long index = Scratch::index(args, row, split);
+    if (leads) scratch.lses[index] = lse2;
+    return {reinterpret_cast<char*>(scratch.outs + index * args.value_dim), 1, kToScratch};
+  }
+
+  // Four dims of the normalised output.
+  DEVICE void store(int dim, float4 v) const {
+    if (kind_ == kToScratch) {
+      *reinterpret_cast<float4*>(row_ + 4 * dim) = v;
+      return;
+    }
+    v = scaled(v, factor_);
+    *reinterpret_cast<uint2*>(row_ + 2 * dim) = {rounded(v.x, v.y), rounded(v.z, v.w)};
+  }
+
+ private:
+  enum Kind { kToScratch, kToBfloat16, kToFloat16 };
+
+  DEVICE RowWriter(char* row, float factor, Kind kind) : row_(row), factor_(factor), kind_(kind) {}
+
+  DEVICE uint32_t rounded(float low, float high) const {
+    return kind_ == kToBfloat16 ? pack<Element::kBfloat16>(low, high)
+                                : pack<Element::kFloat16>(low, high);
+  }
+
+  char* row_;
+  float factor_;
+  Kind kind_;
+};

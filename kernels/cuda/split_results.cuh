@@ -1,0 +1,20 @@
+// The results of a split kernel.
+#pragma once
+
+#include "results.cuh"
+#include "schedule.cuh"
+
+// Tells the merge which splits each query token has. One warp of a block calls it.
+DEVICE void record_splits(const Args& args, const Request& request, const Split& split) {
+  if (!args.merges || blockIdx.x != 0 || split.number != split.first_number) return;
+#pragma unroll 1
+  for (int query = lane_id(); query < request.q_len; query += 32) {
+    Scratch(args).records[request.first_token + query] = {split.first_number, split.end_number};
+  }
+}
+
+DEVICE RowWriter writer_for(const Args& args, const Split& split, const Row& row, RowExtras extras,
+                            float lse2, bool leads) {
+  return split.whole() ? RowWriter::final(args, row, extras, lse2, leads)
+                       : RowWriter::partial(args, row, split.number, lse2, leads);
+}

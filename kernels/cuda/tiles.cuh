@@ -1,0 +1,216 @@
+// Tiles of keys in shared memory, and their products on the tensor cores.
+//
+// Keys lie on the M axis of mma.m16n8k16 and query rows on N, so rows are padded to 8, not to 64.
+// A lane therefore holds scores of keys g and g + 8, and outputs of two dims, for rows 2t and 2t + 1.
+#pragma once
+
+#include "operands.cuh"
+
+constexpr bool is_fp8(Element type) { return type > Element::kFloat16; }
+
+// Bytes 0 and 1 of `word`, or 2 and 3, as exactly the same values in float16.
+template <Element kType, bool kHigh>
+DEVICE uint32_t widen_to_float16(uint32_t word) {
+  if constexpr (kType == Element::kE4m3fn) {
+    return e4m3fn_to_float16(kHigh ? word >> 16 : word);
+  } else if constexpr (kType == Element::kE5m2) {
+    return permute_bytes(word, kHigh ? 0x3424 : 0x1404);
+  } else {
+    static_assert(kType == Element::kE4m3fnuz);
+    // In float16's fields the bits mean 2^-7 of the value. What would be -0 is this format's NaN.
+    const uint32_t bits = permute_bytes(word, kHigh ? 0xb3a2 : 0x9180) << 7 & 0xbf80bf80;
+    const uint32_t is_nan = bits & ~((bits & 0x7fff7fff) + 0x7fff7fff) & 0x80008000;
+    return multiply_pairs<Element::kFloat16>(bits | permute_bytes(is_nan, 0xbb99), 0x58005800);
+  }
+}
+
+// Two bytes of either e4m3 format as bfloat16, times 2^-120 (e4m3fn) or 2^-119. NaN is lost.
+template <int kLowByte, int kHighByte>
+DEVICE uint32_t e4m3_bits_as_bfloat16(uint32_t word) {
+  constexpr uint32_t kSignExtended = 0x8080 + 0x1100 * kHighByte + 0x11 * kLowByte;
+  return permute_bytes(word, kSignExtended) << 4 & 0x87f087f0;
+}
+
+// Copies bytes of one row, the lane's own, from a cache that allows no wide loads.
+DEVICE void copy_row_unaligned(uint32_t to, const char* from, int bytes, bool present) {
+#pragma unroll 1
+  for (int i = 0; i < bytes; i += 4) {
+    uint32_t word = 0;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) word |= present ? static_cast<uint8_t>(from[i + j]) << 8 * j : 0;
+    store_shared(to + i, word);
+  }
+}
+
+// Copies kBytes of 32 rows. Lane i brings the address of row i, or null for a row of zeros.
+template <int kBytes, int kPitch>
+DEVICE void copy_rows(uint32_t to, const char* own_row, int offset, bool unaligned) {
+  if (unaligned) {
+    return copy_row_unaligned(to + lane_id() * kPitch, own_row + offset, kBytes, own_row);
+  }
+  constexpr int kRowLanes = kBytes % 128 == 0 ? 8 : kBytes % 64 == 0 ? 4 : 2;
+  static_assert(kBytes % (16 * kRowLanes) == 0);
+  const int first_row = lane_id() / kRowLanes, column = lane_id() % kRowLanes * 16;
+  to += first_row * kPitch + column;
+#pragma unroll
+  for (int row = 0; row < 32; row += 32 / kRowLanes) {
+    const auto from = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_row), first_row + row);
+#pragma unroll
+    for (int byte = 0; byte < kBytes; byte += 16 * kRowLanes) {
+      copy_async<16>(to + row * kPitch + byte,
+                     reinterpret_cast<const char*>(from) + (offset + column) + byte, from);
+    }
+  }
+}
+
+// kDims of eight query rows, as the B operand. `row` is that of lane / 4, or null.
+template <int kDims>
+struct QueryTile {
+  uint2 steps[kDims / 16];
+
+  // For fp8 keys a lane takes four neighbouring dims, since that is how ldmatrix deals out bytes.
+  DEVICE void load(const char* row, int dim, bool for_fp8) {
+    const int first = 2 * dim + lane_id() % 4 * (for_fp8 ? 8 : 4), second = for_fp8 ? 1 : 4;
+#pragma unroll
+    for (int i = 0; i < kDims / 16; ++i) {
+      const auto* words = reinterpret_cast<const uint32_t*>(row + first + 32 * i);
+      steps[i] = row ? uint2{words[0], words[second]} : uint2{};
+    }
+  }
+
+  // fp8 keys widen to float16, whose range is too narrow for a bfloat16 query. This scales each
+  // row by a power of two that makes it fit, and returns the factor that undoes it.
+  DEVICE float rescale_to_float16(const Args& args) {
+    uint32_t magnitudes = 0;
+#pragma unroll
+    for (const uint2& step : steps) {
+      magnitudes = __vimax3_u16x2(magnitudes, step.x & 0x7fff7fff, step.y & 0x7fff7fff);
+    }
+    uint32_t largest = max(magnitudes >> 16, magnitudes & 0xffff);
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+    if (!(args.flags & kQBfloat16)) return 1;
+    const int shift = min(127 + 14 - static_cast<int>(largest >> 7), 100);
+    const float factor = __int_as_float((127 + shift) << 23);
+    const auto convert = [=](uint32_t& pair) {
+      pair = pack<Element::kFloat16>(__uint_as_float(pair << 16) * factor,
+                                     __uint_as_float(pair & 0xffff0000) * factor);
+    };
+#pragma unroll
+    for (uint2& step : steps) convert(step.x), convert(step.y);
+    return __int_as_float((127 - shift) << 23);
+  }
+};
+
+// The lane's ldmatrix address within a tile of 16 keys: keys 0-7 and 8-15, then the next 16 bytes.
+template <int kPitch>
+DEVICE uint32_t matrix_offset() {
+  return lane_id() % 16 * kPitch + lane_id() / 16 * 16;
+}
+
+// scores += keys[16 x kDims] * queries. `keys` includes matrix_offset().
+template <Element kType, int kDims, int kRowGroups>
+DEVICE void multiply_keys(float (&scores)[kRowGroups][4], uint32_t keys,
+                          const QueryTile<kDims> (&queries)[kRowGroups]) {
+  constexpr bool kFp8 = kType > Element::kFloat16;
+  const auto multiply = [&](uint4 tile, int step) {
+#pragma unroll
+    for (int n = 0; n < kRowGroups; ++n) {
+      mma<kFp8 ? Element::kFloat16 : kType>(scores[n], tile, queries[n].steps[step]);
+    }
+  };
+#pragma unroll
+  for (int i = 0; i < kDims / (kFp8 ? 32 : 16); ++i) {
+    const uint4 m = load_matrices(keys + 32 * i);
+    if constexpr (kFp8) {
+      const auto widen = [](uint32_t upper, uint32_t lower) {
+        return uint4{widen_to_float16<kType, false>(upper), widen_to_float16<kType, false>(lower),
+                     widen_to_float16<kType, true>(upper), widen_to_float16<kType, true>(lower)};
+      };
+      multiply(widen(m.x, m.y), 2 * i);
+      multiply(widen(m.z, m.w), 2 * i + 1);
+    } else {
+      multiply(m, i);
+    }
+  }
+}
+
+// Widens transposed fp8 values. A word holds dims (2g, 2g + 1) of key 2t, then of key 2t + 1;
+// the result is the two keys of dim 2g, and those of dim 2g + 1.
+template <Element kType>
+struct ValuesAsFloat16 {
+  DEVICE uint2 operator()(uint32_t word) const {
+    word = permute_bytes(word, 0x3120);
+    return {widen_to_float16<kType, false>(word), widen_to_float16<kType, true>(word)};
+  }
+};
+
+// For values that are keys too: a NaN that this loses has already spoilt the score.
+struct ValuesAsBfloat16 {
+  bool fnuz;
+
+  DEVICE uint2 operator()(uint32_t word) const {
+    const uint32_t factor = fnuz ? 0x7b007b00 : 0x7b807b80;
+    return {multiply_pairs<Element::kBfloat16>(e4m3_bits_as_bfloat16<0, 2>(word), factor),
+            multiply_pairs<Element::kBfloat16>(e4m3_bits_as_bfloat16<1, 3>(word), factor)};
+  }
+};
+
+// kDims of the unnormalised output of kRowGroups * 8 rows.
+template <int kDims, int kRowGroups>
+struct OutputTile {
+  float sums[kDims / 16][kRowGroups][4] = {};
+
+  DEVICE void rescale(int n, float2 factors) {
+#pragma unroll
+    for (auto& step : sums) {
+      step[n][0] *= factors.x, step[n][1] *= factors.y;
+      step[n][2] *= factors.x, step[n][3] *= factors.y;
+    }
+  }
+
+  // Adds values[16 keys x kDims] * weights. `values` includes matrix_offset().
+  template <Element kType>
+  DEVICE void add(uint32_t values, const uint2 (&weights)[kRowGroups]) {
+#pragma unroll
+    for (int i = 0; i < kDims / 16; ++i) {
+      const uint4 m = load_matrices_transposed(values + 32 * i);
+      multiply<kType>(i, {m.x, m.z, m.y, m.w}, weights);
+    }
+  }
+
+  template <Element kType, class Widen>
+  DEVICE void add_fp8(uint32_t values, const uint2 (&weights)[kRowGroups], Widen widen) {
+#pragma unroll
+    for (int i = 0; i < kDims / 32; ++i) {
+      const uint4 m = load_matrices_transposed(values + 32 * i);
+      const uint2 x = widen(m.x), y = widen(m.y), z = widen(m.z), w = widen(m.w);
+      multiply<kType>(2 * i, {x.x, x.y, y.x, y.y}, weights);
+      multiply<kType>(2 * i + 1, {z.x, z.y, w.x, w.y}, weights);
+    }
+  }
+
+  // Into rows of kPitch floats; a pitch of 4 modulo 16 avoids bank conflicts.
+  template <int kPitch>
+  DEVICE void store(float* rows, bool from_fp8) const {
+    const int g = lane_id() / 4, second = from_fp8 ? 1 : 8;
+    rows += lane_id() % 4 * 2 * kPitch + (from_fp8 ? 2 * g : g);
+#pragma unroll
+    for (int i = 0; i < kDims / 16; ++i) {
+#pragma unroll
+      for (int n = 0; n < kRowGroups; ++n) {
+#pragma unroll
+        for (int c = 0; c < 4; ++c) {
+          rows[(8 * n + c % 2) * kPitch + 16 * i + c / 2 * second] = sums[i][n][c];
+        }
+      }
+    }
+  }
+
+ private:
+  template <Element kType>
+  DEVICE void multiply(int step, uint4 tile, const uint2 (&weights)[kRowGroups]) {
+#pragma unroll
+    for (int n = 0; n < kRowGroups; ++n) mma<kType>(sums[step][n], tile, weights[n]);
+  }
+};

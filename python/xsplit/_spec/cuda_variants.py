@@ -1,0 +1,79 @@
+"""The native kernels for NVIDIA GPUs."""
+
+from collections.abc import Iterator
+
+from .targets import KIB, Target
+from .variant import MERGE, KernelKey, Variant
+
+_HALVES = {"bfloat16": "kBfloat16", "float16": "kFloat16"}
+_FP8 = {"float8_e4m3fn": "kE4m3fn", "float8_e4m3fnuz": "kE4m3fnuz", "float8_e5m2": "kE5m2"}
+_FORMATS = {"v4": "kV4", "v32": "kV32"}
+_LATENT_KEYS = (
+    KernelKey("mla_decode", "bfloat16", "bfloat16", 576, 512),
+    KernelKey("mla_decode", "float16", "float16", 576, 512),
+    KernelKey("sparse_decode", "bfloat16", "bfloat16", 512, 512),
+    KernelKey("sparse_decode", "bfloat16", "bfloat16", 576, 512),
+    KernelKey("sparse_decode", "bfloat16", "v4", 512, 512),
+    KernelKey("sparse_decode", "bfloat16", "v32", 576, 512),
+)
+_MOST_OUTPUTS = 4096  # rows times dims that one warp's registers hold
+
+
+def _blocks_per_sm(target: Target) -> int:
+    """Two where they fit, so that one block's loads cover the other's change of split."""
+    return 2 if target.sm_shared_bytes > 200 * KIB else 1
+
+
+def _decode(target: Target) -> Iterator[Variant]:
+    for cache, element in (_HALVES | _FP8).items():
+        # With an fp8 cache, q's dtype only matters outside the main loop.
+        dtypes = tuple(_HALVES) if cache in _FP8 else (cache,)
+        for dims in (64, 128, 256):
+            row_bytes = dims * (1 if cache in _FP8 else 2)
+            warps = 2 if row_bytes == 512 else 4
+            stages = 4 if row_bytes <= 128 else 3 if _blocks_per_sm(target) == 2 else 2
+            family = f"decode_{cache.removeprefix('float8_')}_d{dims}"
+            for rows in (8, 16, 32):
+                if rows * dims <= _MOST_OUTPUTS:
+                    yield Variant(
+                        f"{family}_r{rows}",
+                        "cuda",
+                        "decode.cu",
+                        threads=32 * warps,
+                        blocks_per_sm=_blocks_per_sm(target),
+                        defines={"CACHE": element, "DIMS": dims, "STAGES": stages},
+                        serves=tuple(KernelKey("decode", d, cache, dims, dims) for d in dtypes),
+                        rows=rows,
+                        tile=16 * warps,
+                        family=family,
+                    )
+
+
+def _latent(target: Target) -> Iterator[Variant]:
+    for key in _LATENT_KEYS:
+        family = f"{key.operator.removesuffix('_decode')}_{key.cache}_d{key.head_dim}"
+        defines: dict[str, int | str] = {
+            "FORMAT": _FORMATS.get(key.cache, "kPlain"),
+            "WIDE": _HALVES[key.dtype],
+            "SPARSE": int(key.operator == "sparse_decode"),
+            "DIMS": key.head_dim,
+        }
+        for rows in (8, 16):
+            yield Variant(
+                f"{family}_r{rows}",
+                "cuda",
+                "latent.cu",
+                threads=128,
+                blocks_per_sm=_blocks_per_sm(target),
+                defines=defines | {"STAGES": 4 if key.cache in _FORMATS else 2},
+                serves=(key,),
+                rows=rows,
+                tile=32,
+                family=family,
+            )
+
+
+def variants(target: Target) -> Iterator[Variant]:
+    yield Variant(MERGE, "cuda", "merge.cu", threads=128, blocks_per_sm=6)
+    yield from _decode(target)
+    yield from _latent(target)
