@@ -45,7 +45,7 @@ def check_fit(target: Target, variant: Variant, used: Resources) -> None:
         raise BuildError(f"{name} spills {used.spill_bytes} bytes to local memory")
     if shared > target.block_shared_bytes:
         raise BuildError(
-            f"{name} needs {shared} bytes of shared memory; the limit is {target.block_shared_bytes}"
+            f"{name} needs {shared} bytes of shared memory, over {target.block_shared_bytes}"
         )
     if (fit := resident_blocks(target, used)) < variant.blocks_per_sm:
         raise BuildError(

@@ -23,7 +23,7 @@ from ._splits import Schedule
 
 @dataclass(frozen=True)
 class Plan:
-    """What `xsplit.plan` resolved. Calls that take it follow this record and derive nothing anew."""
+    """What `xsplit.plan` resolved. Calls follow this record and derive nothing anew."""
 
     shape: Shape
     device: DeviceFacts
@@ -34,6 +34,8 @@ class Plan:
     max_rows: int
     max_seq_len: int | None
     scratch: Tensor | None = field(default=None, compare=False, repr=False)
+    # torch.compile cannot trace to_json(), but it can pass this on to the operator.
+    _json: str = field(init=False, default="", compare=False, repr=False)
 
     def __post_init__(self) -> None:
         scratch = self.scratch
@@ -68,7 +70,9 @@ class Plan:
 
     def with_scratch(self, scratch: Tensor | None) -> "Plan":
         """This plan on a caller's buffer. Calls on the result must not overlap."""
-        return replace(self, scratch=scratch)
+        made = replace(self, scratch=scratch)
+        object.__setattr__(made, "_json", self._json or self.to_json())
+        return made
 
     def to_json(self) -> str:
         """The record, without the scratch buffer."""
@@ -77,7 +81,7 @@ class Plan:
     @classmethod
     def from_json(cls, text: str) -> "Plan":
         """Opens on any machine. A call raises if its device or kernels differ from the record."""
-        return _plan_json.load(cls, text)
+        return _plan_json.load(cls, text).with_scratch(None)
 
     def _kernel_for(self, q_len: int) -> Kernel:
         return choose_kernel(self.kernels, self.shape, q_len, invariant=self.policy != "tuned")

@@ -138,7 +138,7 @@ class Batch:
     def logits_and_values(
         self, request: Request, tokens: range, main: range, extra: range
     ) -> tuple[Tensor, Tensor]:
-        """`[tokens, Hq, keys]` and `[keys, Hkv, Dv]`, of the keys in the ranges that a token sees."""
+        """`[tokens, Hq, keys]` and `[keys, Hkv, Dv]`, of the ranges' keys that a token sees."""
         value_dim = self.problem.shape.value_dim
         if isinstance(self.problem.shape, SparseShape):
             keys = self._sparse_keys(request.index, main, extra)

@@ -62,6 +62,8 @@ def _addressable_keys(given: Operands, cache_name: str, batch: int) -> int:
     optional("page_indptr", given.page_indptr, INDEX_DTYPES, device, [batch + 1], [batch])
     form: Axes = [batch, "max_pages"] if given.page_indptr is None else ["pages of all requests"]
     table = tensor("block_table", given.block_table, INDEX_DTYPES, device, form)
+    if table.size(-1) >= 2**31:
+        raise ArgumentError(f"block_table must have under 2**31 entries, got {table.size(-1)}")
     return min(table.size(-1) * page_size, MAX_KEYS)
 
 

@@ -41,8 +41,8 @@ def check_index_list(
         raise ArgumentError(f"pass {prefix}lengths or {prefix}indptr, not both")
     form: Axes = ["rows" if rows is None else rows, "width"] if indptr is None else ["entries"]
     width = tensor(f"{prefix}indices", indices, INDEX_DTYPES, device, form).size(-1)
-    if indptr is None and width > MAX_KEYS:
-        raise ArgumentError(f"{prefix}indices is {width} wide; the limit is {MAX_KEYS}")
+    if width > (limit := MAX_KEYS if indptr is None else 2**31 - 1):
+        raise ArgumentError(f"{prefix}indices is {width} wide; the limit is {limit}")
     optional(f"{prefix}lengths", lengths, INDEX_DTYPES, device, [len(indices)])
     bounds = "rows + 1" if rows is None else rows + 1
     optional(f"{prefix}indptr", indptr, INDEX_DTYPES, device, [bounds])

@@ -21,7 +21,7 @@ def _spell(axes: Axes) -> str:
 def tensor(
     name: str, value: Any, dtypes: Sequence[torch.dtype], device: torch.device | None, *forms: Axes
 ) -> Tensor:
-    """`value`, if it has one of `dtypes` and `forms`, is on `device`, and its last axis is dense."""
+    """`value`, if it has one of `dtypes` and `forms` and a dense last axis, on `device`."""
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         raise ArgumentTypeError(f"{name} must be a dense tensor, got {type(value).__name__}")
     if value.dtype not in dtypes:

@@ -1,0 +1,111 @@
+"""Run the gate on this machine's device."""
+
+import argparse
+import json
+import os
+import re
+import time
+from collections import defaultdict
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from .. import _drivers, _plan
+from .._checks.tensors import indexed_device
+from .._errors import ArgumentError
+from .._gate import Case, Subject, all_cases
+from .._gate.subject import EVERY_POLICY, EVERY_SETTING
+from .._options import BACKENDS
+from .._shapes import GqaShape
+from .._spec.version import VERSION
+from .text import table
+
+_REPORT = {"format": "xsplit.check", "version": 1}
+_STATES = ("passed", "failed", "skipped")
+_PINS = ("XSPLIT_POLICY", "XSPLIT_NUM_SPLITS", "XSPLIT_SPLIT_CHUNK", "XSPLIT_CHECK")
+
+
+class Verdict(NamedTuple):
+    case: str
+    state: str
+    error: float | None = None
+    note: str = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", choices=BACKENDS, help="default: the best on the device")
+    parser.add_argument("--device", help="like cuda:1 or cpu; default: the current GPU")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the cases whose name matches")
+    parser.add_argument("--quick", action="store_true", help="leave out the forced split counts")
+    parser.add_argument(
+        "--report", type=Path, metavar="FILE", help="also write the results as JSON"
+    )
+
+
+def _judge(case: Case, subject: Subject) -> Verdict:
+    if reason := case.skip_reason(subject):
+        return Verdict(case.name, "skipped", note=reason)
+    try:
+        return Verdict(case.name, "passed", case.run(subject))
+    except Exception as error:  # a crash fails its case, and the others still run
+        return Verdict(case.name, "failed", note=f"{type(error).__name__}: {error}")
+
+
+def _summary(verdicts: list[Verdict]) -> str:
+    groups = defaultdict(list)
+    for verdict in verdicts:
+        groups[verdict.case.rpartition("/")[0]].append(verdict)
+    rows: list[list[object]] = [["cases", *_STATES, "worst relative L2"]]
+    for name, own in sorted(groups.items()):
+        errors = [verdict.error for verdict in own if verdict.error is not None]
+        counts = [sum(verdict.state == state for verdict in own) for state in _STATES]
+        rows.append([name, *counts, f"{max(errors):.1e}" if errors else "-"])
+    return table(rows)
+
+
+def _selected(pattern: str) -> list[Case]:
+    try:
+        cases = [case for case in all_cases() if re.search(pattern, case.name)]
+    except re.error as error:
+        raise ArgumentError(f"--only {pattern!r} is not a regular expression: {error}") from error
+    if not cases:
+        raise ArgumentError(f"--only {pattern!r} matches no case; try 'decode/exact'")
+    return cases
+
+
+def run(args: argparse.Namespace) -> int:
+    cases, device = _selected(args.only), indexed_device(args.device)
+    if args.report and not args.report.parent.is_dir():
+        raise ArgumentError(f"--report: the folder {args.report.parent} does not exist")
+    if pinned := [name for name in _PINS if os.environ.get(name)]:
+        raise ArgumentError(f"the gate sets its own options; unset {' and '.join(pinned)}")
+    common = GqaShape(8, 2, 128, torch.bfloat16)
+    backend = _plan.plan(common, max_rows=1, device=device, backend=args.backend).backend
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    subject = Subject(backend, device, EVERY_POLICY if args.quick else EVERY_SETTING)
+    facts = _drivers.facts_for(device)
+    print(f"Checking the {backend} backend on {facts.name} ({facts.arch})")
+
+    verdicts = []
+    for number, case in enumerate(cases, 1):
+        print(f"[{number:3}/{len(cases)}] {case.name}", end=" ", flush=True)
+        began = time.monotonic()
+        verdicts.append(verdict := _judge(case, subject))
+        state = verdict.state.upper() if verdict.state == "failed" else verdict.state
+        print(f"{state} ({time.monotonic() - began:.1f} s) {verdict.note}".rstrip(), flush=True)
+
+    counts = {state: sum(verdict.state == state for verdict in verdicts) for state in _STATES}
+    print(f"\n{_summary(verdicts)}\n")
+    print(f"{backend}: " + ", ".join(f"{count} {state}" for state, count in counts.items()))
+    if args.report:
+        setup = {"xsplit": VERSION, "torch": torch.__version__, "device": asdict(facts)}
+        results = {
+            "backend": backend,
+            "quick": args.quick,
+            "cases": [v._asdict() for v in verdicts],
+        }
+        args.report.write_text(json.dumps(_REPORT | setup | results, indent=1))
+    return int(counts["failed"] > 0 or counts["passed"] == 0)

@@ -1,0 +1,130 @@
+"""Show how a batch would be split on a named GPU. Needs no GPU."""
+
+import argparse
+import re
+from collections import defaultdict
+
+import torch
+
+from .._checks.scalars import MAX_KEYS, MAX_ROWS, integer
+from .._errors import ArgumentError
+from .._explain import Explanation, explain
+from .._formats import FP8_DTYPES, HALF_DTYPES, SPARSE_FORMATS, dtype_name
+from .._options import parse_rule, resolve_options
+from .._policies import POLICIES
+from .._shapes import GqaShape, MlaShape, Shape, SparseShape
+from .._spec.targets import NAMED_DEVICES, DeviceFacts
+from .text import size, table
+
+_HALVES = [dtype_name(dtype) for dtype in HALF_DTYPES]
+_FLAGS_OF = {
+    "decode": {"kv_heads", "head_dim", "dtype", "kv_dtype", "q_len", "window"},
+    "mla": {"dtype", "q_len"},
+    "sparse": {"format", "head_dim", "extra"},
+}
+_MOST_LINES = 12
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", required=True, help=", ".join(NAMED_DEVICES))
+    add("--lens", required=True, help="like 4096, or 100000,63x700 for one long and 63 short")
+    add("--operator", choices=_FLAGS_OF, default="decode")
+    add("--heads", type=int, default=32, help="query heads (default: 32)")
+    add("--kv-heads", type=int, help="decode (default: 8)")
+    add("--head-dim", type=int, help="decode (default: 128), or sparse on a plain cache")
+    add("--dtype", choices=_HALVES, help="of q (default: bfloat16)")
+    add("--kv-dtype", choices=_HALVES + [dtype_name(d) for d in FP8_DTYPES], help="decode")
+    add("--q-len", type=int, help="queries a request (default: 1)")
+    add("--window", type=int, help="decode")
+    add("--format", choices=SPARSE_FORMATS, help="sparse (default: v4)")
+    add("--extra", type=int, help="sparse: entries of each row's extra list")
+    add("--max-seq-len", type=int, help="what the table addresses (default: the longest request)")
+    add("--policy", choices=POLICIES)
+    add("--num-splits", help="a count, or a label like split_kv_64x256")
+
+
+def _device(name: str) -> DeviceFacts:
+    def plain(text: str) -> str:
+        return re.sub(r"[\W_]", "", text).lower()
+
+    for facts in NAMED_DEVICES.values():
+        if plain(facts.name) == plain(name):
+            return facts
+    raise ArgumentError(f"--device must be one of {', '.join(NAMED_DEVICES)}, got {name!r}")
+
+
+def _lens(text: str) -> list[int]:
+    lens: list[int] = []
+    for item in text.lower().split(","):
+        # A leading zero is most likely a thousands separator's doing, as in 100,000.
+        if not (found := re.fullmatch(r"\s*(?:(\d+)\s*x\s*)?(0|[1-9]\d*)(k?)\s*", item)):
+            raise ArgumentError(f"--lens takes items like 4096, 4k or 63x700, got {item!r}")
+        length = integer(
+            "a length in --lens", int(found[2]) * (1024 if found[3] else 1), 0, MAX_KEYS
+        )
+        lens += [length] * integer("a count in --lens", int(found[1] or 1), 1, MAX_ROWS)
+    return lens
+
+
+def _shape(args: argparse.Namespace) -> Shape:
+    for flag in sorted(set.union(*_FLAGS_OF.values()) - _FLAGS_OF[args.operator]):
+        if getattr(args, flag) is not None:
+            raise ArgumentError(f"--{flag.replace('_', '-')} does not apply to {args.operator}")
+    dtype = getattr(torch, args.dtype or "bfloat16")
+    if args.operator == "mla":
+        return MlaShape(args.heads, dtype)
+    if args.operator == "sparse":
+        return SparseShape(args.heads, args.format or "v4", args.head_dim)
+    kv_heads = 8 if args.kv_heads is None else args.kv_heads
+    head_dim = 128 if args.head_dim is None else args.head_dim
+    kv_dtype = args.kv_dtype and getattr(torch, args.kv_dtype)
+    return GqaShape(args.heads, kv_heads, head_dim, dtype, kv_dtype)
+
+
+def _splits_by_length(found: Explanation, lens: list[int]) -> str:
+    counts = defaultdict(list)
+    for length, own in zip(lens, found.splits, strict=True):
+        counts[length].append(len(own))
+    rows: list[list[object]] = [["length", "requests", "splits"]]
+    for length, made in sorted(counts.items(), reverse=True)[:_MOST_LINES]:
+        span = dict.fromkeys(map(str, (min(made), max(made))))
+        rows.append([length, len(made), " to ".join(span)])
+    more = len(counts) - _MOST_LINES
+    return table(rows) + (f"\nand {more} shorter lengths" if more > 0 else "")
+
+
+def run(args: argparse.Namespace) -> int:
+    facts, lens, shape = _device(args.device), _lens(args.lens), _shape(args)
+    rule = None if args.num_splits is None else parse_rule("--num-splits", args.num_splits)
+
+    def optional(flag: str, low: int, high: int) -> int | None:
+        value = getattr(args, flag)
+        return None if value is None else integer(f"--{flag.replace('_', '-')}", value, low, high)
+
+    found = explain(
+        facts,
+        shape,
+        resolve_options(args.policy, rule, None),
+        lens,
+        optional("q_len", 1, MAX_ROWS) or 1,
+        optional("window", 1, MAX_KEYS),
+        optional("max_seq_len", max(1, *lens), MAX_KEYS),
+        optional("extra", 0, MAX_KEYS) or 0,
+    )
+    launch, kernel = found.launch, found.launch.kernel
+    per_sm = (
+        f"{found.live_blocks / facts.sm_count:.2f} ({kernel.blocks // facts.sm_count} fit at once)"
+    )
+    lines = {
+        "device": f"{facts.name} ({facts.arch}, {facts.sm_count} SMs)",
+        "kernel": f"{found.plan.backend}/{kernel.name} ({kernel.rows} rows, tiles of {kernel.tile} keys)",
+        "schedule": f"{launch.schedule.label} (policy {found.plan.policy})",
+        "grid": f"{launch.grid[0]} blocks a team x {launch.teams} teams; {found.live_blocks} have work",
+        "blocks per SM": per_sm,
+        "load balance": f"{found.balance:.0%} (mean work over the busiest block's)",
+        "merge": "a second kernel" if launch.merges else "none",
+        "scratch": size(launch.scratch.size),
+    }
+    print(table(lines.items()), _splits_by_length(found, lens), sep="\n\n")
+    return 0

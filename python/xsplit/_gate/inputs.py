@@ -1,0 +1,344 @@
+"""Builds the inputs of gate cases. All memory that a call does not attend to holds NaN."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _operands, reference
+from .._formats import LATENT_KEY_DIM, PACKED_FORMATS
+from .._latents import SparseKV, write_latents
+from .._problem import Operands, Problem
+from .._schedule import dense_extent
+from .._splits import ceil_div
+from .compare import TOLERANCES, V32_TOLERANCE, Pair, Tolerance
+
+# Gives a request's q, keys or values from a grid of (positions, heads, dims), which broadcast.
+Content = Callable[[Tensor, Tensor, Tensor], Tensor | float]
+_GARBAGE_PAGES = (0, -1, 2**31 - 1)
+
+
+@dataclass(frozen=True)
+class Call:
+    operator: str
+    arguments: dict[str, Any]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def changed(self, **arguments: Any) -> "Call":
+        return replace(self, arguments=self.arguments | arguments)
+
+    def checked(self) -> tuple[Problem, Operands]:
+        check, given, settings = getattr(_operands, f"of_{self.operator}")(**self.arguments)
+        return check(given, *settings), given
+
+    def reference(self) -> Pair:
+        return getattr(reference, self.operator)(**self.arguments, return_lse=True)
+
+    @property
+    def tolerance(self) -> Tolerance:
+        is_v32 = self.operator == "sparse_decode" and self["main"].format == "v32"
+        return V32_TOLERANCE if is_v32 else TOLERANCES[self["q"].dtype]
+
+
+def _generator(device: torch.device, seed: int) -> torch.Generator:
+    return torch.Generator(device).manual_seed(seed)
+
+
+def _filled(content: Content | None, shape: tuple[int, ...], random: torch.Generator) -> Tensor:
+    if content is None:
+        return torch.randn(shape, generator=random, device=random.device)
+    axes = [torch.arange(n, device=random.device, dtype=torch.float32) for n in shape]
+    values = content(axes[0][:, None, None], axes[1][:, None], axes[2])
+    return torch.as_tensor(values, dtype=torch.float32, device=random.device).expand(shape)
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """torch cannot index every fp8 dtype on every device."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
+def _nans(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full(shape, math.nan, device=device).to(dtype)
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A call of `decode`. A request's data depends on its seed alone, not on its batch."""
+
+    lens: tuple[int, ...]
+    q_heads: int = 8
+    kv_heads: int = 2
+    dim: int = 128
+    value_dim: int | None = None
+    dtype: torch.dtype = torch.bfloat16
+    kv_dtype: torch.dtype | None = None
+    q_len: int | tuple[int, ...] | None = None  # None: q has no such axis. A tuple: ragged
+    spare_tokens: int = 0  # ragged tokens that no request owns
+    page: int = 16
+    table: str = "rows"  # "rows", "flat" or "none"
+    table_keys: int = 0  # what the table addresses, if more than the longest request
+    layout: str = "plain"  # "plain", "head-major", "packed" or "unaligned"
+    index_dtype: torch.dtype = torch.int32
+    causal: bool = True
+    window: int | None = None
+    starts: tuple[int, ...] | None = None
+    softcap: float | None = None
+    sinks: bool = False
+    bias_extent: int = 0
+    alibi: bool = False
+    tree: bool = False
+    scales: str = ""  # "numbers", "tensors" or "heads"
+    extras_dtype: torch.dtype | None = None  # of sinks and biases; by default q's
+    seeds: tuple[int, ...] | None = None
+    q: Content | None = None
+    keys: Content | None = None
+    values: Content | None = None
+
+    @property
+    def operator(self) -> str:
+        return "decode"
+
+    @property
+    def size(self) -> int:
+        """Keys times KV heads, a measure of the work."""
+        return sum(self.lens) * self.kv_heads
+
+    @property
+    def q_lens(self) -> tuple[int, ...]:
+        return self.q_len if isinstance(self.q_len, tuple) else (self.q_len or 1,) * len(self.lens)
+
+    def _caches(self, pages: int, page: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        dims, dtype = (self.dim, self.value_dim or self.dim), self.kv_dtype or self.dtype
+        lead = (pages, page, self.kv_heads)
+        if self.layout == "packed":
+            both = _nans((*lead, sum(dims)), dtype, device)
+            return both[..., : self.dim], both[..., self.dim :]
+        if self.layout == "head-major":
+            k, v = (
+                _nans((pages, self.kv_heads, page, d), dtype, device).transpose(1, 2) for d in dims
+            )
+        else:
+            skew = int(self.layout == "unaligned")
+            k, v = (_nans((*lead, d + skew), dtype, device)[..., skew:] for d in dims)
+        return k, v
+
+    def _pages(self, page: int, device: torch.device) -> list[Tensor]:
+        """Each request's pages, shuffled. Page 0 stays unused where there is a table."""
+        if self.table == "none":
+            return list(torch.arange(len(self.lens), device=device)[:, None])
+        counts = [ceil_div(n, page) for n in self.lens]
+        order = torch.randperm(
+            sum(counts), generator=_generator(device, len(counts)), device=device
+        )
+        return list((order + 1).split(counts))
+
+    def _table(self, owned: list[Tensor], page: int, device: torch.device) -> dict[str, Tensor]:
+        if self.table == "none":
+            return {}
+        if self.table == "flat":
+            bounds = torch.tensor([0, *accumulate(map(len, owned))], device=device)
+            found = {"block_table": torch.cat(owned), "page_indptr": bounds}
+        else:
+            width = ceil_div(max(1, self.table_keys, *self.lens), page)
+            garbage = torch.tensor(_GARBAGE_PAGES, device=device).repeat(width)[:width]
+            found = {"block_table": torch.stack([torch.cat([p, garbage[len(p) :]]) for p in owned])}
+        return {name: tensor.to(self.index_dtype) for name, tensor in found.items()}
+
+    def _per_query(self, rows: list[Tensor], dtype: torch.dtype) -> Tensor:
+        if isinstance(self.q_len, tuple):
+            spare = _nans((self.spare_tokens, *rows[0].shape[1:]), torch.float32, rows[0].device)
+            return torch.cat([*rows, spare]).to(dtype)
+        return (torch.stack(rows) if self.q_len else torch.cat(rows)).to(dtype)
+
+    def _options(self, device: torch.device) -> dict[str, Any]:
+        random, extras = _generator(device, 1), self.extras_dtype or self.dtype
+
+        def uniform(*shape: int) -> Tensor:
+            return torch.rand(shape, generator=random, device=device)
+
+        scales: dict[str, Any] = {
+            "": (None, None),
+            "numbers": (0.75, 1.5),
+            "tensors": (uniform() + 0.5, uniform(1) + 0.5),
+            "heads": (uniform(self.kv_heads) + 0.5, uniform(self.kv_heads) + 0.5),
+        }
+        options = {
+            "causal": None if self.causal else False,
+            "window": self.window,
+            "softcap": self.softcap,
+            "seq_starts": self.starts and self._indices(self.starts, device),
+            "sinks": (8 * uniform(self.q_heads) - 2).to(extras) if self.sinks else None,
+            "alibi_slopes": (uniform(self.q_heads) / 32).to(extras) if self.alibi else None,
+            **dict(zip(("k_scale", "v_scale"), scales[self.scales], strict=True)),
+        }
+        if isinstance(self.q_len, tuple):
+            options["cu_seqlens_q"] = self._indices((0, *accumulate(self.q_len)), device)
+            options["max_q_len"] = max(1, *self.q_len)
+        return {name: value for name, value in options.items() if value is not None}
+
+    def _indices(self, values: tuple[int, ...], device: torch.device) -> Tensor:
+        return torch.tensor(values, dtype=self.index_dtype, device=device)
+
+    def build(self, device: torch.device) -> Call:
+        page = max(1, self.table_keys, *self.lens) if self.table == "none" else self.page
+        owned = self._pages(page, device)
+        caches = self._caches(sum(map(len, owned)) + (self.table != "none"), page, device)
+        side = max(1, *self.q_lens)
+        queries, biases, trees = [], [], []
+        for b, (length, q_len) in enumerate(zip(self.lens, self.q_lens, strict=True)):
+            random = _generator(device, self.seeds[b] if self.seeds else 100 + b)
+            begin, end, _ = dense_extent(
+                length, q_len, self.starts[b] if self.starts else 0, self.window
+            )
+            positions = torch.arange(begin, end, device=device)
+            queries.append(_filled(self.q, (q_len, self.q_heads, self.dim), random))
+            biases.append(_filled(None, (q_len, self.q_heads, self.bias_extent), random))
+            if self.tree:
+                trees.append(_filled(None, (side, side, 1), random)[..., 0] > 0.3)
+                columns = positions - (length - q_len)
+                positions = positions[(columns < 0) | trees[b][:q_len].any(0)[columns.clamp(min=0)]]
+            for cache, content in zip(caches, (self.keys, self.values), strict=True):
+                rows = _filled(content, (length, *cache.shape[2:]), random)[positions]
+                where = (owned[b][positions // page], positions % page)
+                _bits(cache)[where] = _bits(rows.to(cache.dtype))
+            if self.table != "none":
+                owned[b] = owned[b].clone()
+                owned[b][: begin // page] = -1
+        arguments = {
+            "q": self._per_query(queries, self.dtype),
+            "k_cache": caches[0],
+            "v_cache": caches[1],
+            "seq_lens": self._indices(self.lens, device),
+            **self._table(owned, page, device),
+            **self._options(device),
+        }
+        if self.bias_extent:
+            arguments["rel_bias"] = self._per_query(biases, self.extras_dtype or self.dtype)
+        if self.tree:
+            arguments["draft_mask"] = torch.stack(trees)
+        return Call("decode", arguments)
+
+
+@dataclass(frozen=True)
+class Mla(Dense):
+    """A call of `mla_decode`. `keys` gives the cache."""
+
+    q_heads: int = 16
+    kv_heads: int = 1
+    dim: int = LATENT_KEY_DIM
+    value_dim: int | None = 16  # of a cache that is dropped
+    page: int = 64
+
+    @property
+    def operator(self) -> str:
+        return "mla_decode"
+
+    def build(self, device: torch.device) -> Call:
+        arguments = super().build(device).arguments
+        del arguments["v_cache"]
+        arguments["kv_cache"] = arguments.pop("k_cache")[:, :, 0]
+        return Call("mla_decode", arguments)
+
+
+def latent_cache(
+    format: str, pages: int, page: int, dim: int, device: torch.device, padded: bool = True
+) -> Tensor:
+    """A cache whose every slot reads as NaN. Engines pad "v4" pages to a multiple of 576 bytes."""
+    if format == "plain":
+        return _nans((pages, page, dim + (not padded)), torch.bfloat16, device)[..., :dim]
+    used = page * PACKED_FORMATS[format].token_bytes
+    stride = ceil_div(used, 576) * 576 if padded else used + (format == "v32")
+    room = torch.full((pages, stride), 0xFF, dtype=torch.uint8, device=device)
+    return room[:, :used].unflatten(1, (page, -1))
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """A call of `sparse_decode`. A row's data depends on its seed alone."""
+
+    main: tuple[int, ...]  # each row's entries
+    extra: tuple[int, ...] | None = None
+    heads: int = 16
+    format: str = "v4"
+    plain_dim: int = 512
+    lists: str = "lengths"  # "lengths", "flat", or "padded" with -1
+    spare_width: int = 0
+    pages: tuple[int, int] = (64, 2)
+    fp8: tuple[str, str] = ("e4m3fn", "e4m3fn")
+    aligned: bool = True
+    skipped: float = 0.0  # the share of entries that are invalid
+    sinks: bool = False
+    index_dtype: torch.dtype = torch.int32
+    seeds: tuple[int, ...] | None = None
+
+    @property
+    def operator(self) -> str:
+        return "sparse_decode"
+
+    @property
+    def size(self) -> int:
+        return sum(self.main) + sum(self.extra or ())
+
+    @property
+    def dim(self) -> int:
+        return self.plain_dim if self.format == "plain" else PACKED_FORMATS[self.format].head_dim
+
+    def _random(self, row: int, stream: int, device: torch.device) -> torch.Generator:
+        return _generator(device, 3 * (self.seeds[row] if self.seeds else 100 + row) + stream)
+
+    def _part(self, part: int, counts: tuple[int, ...], device: torch.device) -> SparseKV:
+        page, fp8 = self.pages[part], self.fp8[part]
+        pages = ceil_div(sum(counts) + 1, page)
+        cache = latent_cache(self.format, pages, page, self.dim, device, self.aligned)
+        slots = torch.randperm(sum(counts), generator=_generator(device, part), device=device) + 1
+        values, rows = [], []
+        # The last would wrap to a valid slot if it were cut to 32 bits.
+        invalid = [
+            -1,
+            pages * page,
+            -(2**31),
+            2**32 + 1 if self.index_dtype == torch.int64 else 2**31 - 1,
+        ]
+        for row, own in enumerate(slots.split(list(counts))):
+            random = self._random(row, part, device)
+            values.append(_filled(None, (len(own), 1, self.dim), random)[:, 0])
+            if self.skipped:
+                skip = torch.rand(len(own), generator=random, device=device) < self.skipped
+                own = own.where(~skip, torch.tensor(invalid, device=device)[own % len(invalid)])
+            rows.append(own)
+        write_latents(cache, torch.cat(values), slots, format=self.format, fp8=fp8)
+        bounds = {}
+        if self.lists == "flat":
+            indices, bounds["indptr"] = torch.cat(rows), [0, *accumulate(counts)]
+        else:
+            # Past its length a list names slot 0, which is valid and holds NaN.
+            width, filler = max(counts) + self.spare_width, -(self.lists == "padded")
+            pad = torch.nn.functional.pad
+            indices = torch.stack([pad(own, (0, width - len(own)), value=filler) for own in rows])
+            if self.lists == "lengths":
+                bounds["lengths"] = list(counts)
+        tensors = {
+            k: torch.tensor(v, dtype=self.index_dtype, device=device) for k, v in bounds.items()
+        }
+        return SparseKV(cache, indices.to(self.index_dtype), format=self.format, fp8=fp8, **tensors)
+
+    def build(self, device: torch.device) -> Call:
+        shape = (1, self.heads, self.dim)
+        queries = [_filled(None, shape, self._random(r, 2, device)) for r in range(len(self.main))]
+        arguments = {"q": torch.cat(queries).bfloat16(), "main": self._part(0, self.main, device)}
+        if self.extra is not None:
+            arguments["extra"] = self._part(1, self.extra, device)
+        if self.sinks:
+            arguments["sinks"] = (
+                3 + _filled(None, shape, _generator(device, 1))[0, :, 0].contiguous()
+            )
+        return Call("sparse_decode", arguments)
+
+
+Spec = Dense | Sparse

@@ -1,0 +1,124 @@
+"""The backend under test, and the cases that are put to it."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _api, _plan
+from .._plan import Plan
+from .._policies import POLICIES
+from .._requests import Batch
+from .._schedule import split_batch
+from .._trace import CallRecord, trace
+from .compare import GateFailure, Pair, assert_close, require
+from .inputs import Call
+
+Setting = dict[str, Any]
+EVERY_POLICY: tuple[Setting, ...] = tuple({"policy": policy} for policy in POLICIES)
+EVERY_SETTING = EVERY_POLICY + tuple({"policy": "tuned", "num_splits": n} for n in (1, 2, 7, 256))
+_FENCE = 8  # elements on each side of a row of out
+
+
+class Outcome(NamedTuple):
+    out: Tensor
+    lse: Tensor
+    splits: list[int]  # of each query token that a request owns
+
+    @property
+    def pair(self) -> Pair:
+        return self.out, self.lse
+
+
+@dataclass(frozen=True)
+class Subject:
+    backend: str
+    device: torch.device
+    settings: tuple[Setting, ...] = EVERY_SETTING  # each exact and random case runs under all
+
+    def plan(self, call: Call, max_rows: int | None = None, **setting: Any) -> Plan:
+        """A plan that just fits the call, on scratch that is full of NaN."""
+        problem, _ = call.checked()
+        made = _plan.plan(
+            problem.shape,
+            max_rows=max_rows or max(1, problem.tokens),
+            max_seq_len=max(1, problem.max_keys + problem.max_extra_keys),
+            device=self.device,
+            backend=self.backend,
+            **setting,
+        )
+        dirty = torch.full([made.scratch_bytes], 0xFF, dtype=torch.uint8, device=self.device)
+        return made.with_scratch(dirty)
+
+    def launch(self, call: Call, **common: Any) -> tuple[Pair, CallRecord]:
+        """One call, seen to run on this backend. It does not synchronise."""
+        with trace() as records:
+            operator = getattr(_api, call.operator)
+            result = operator(**call.arguments, return_lse=True, backend=self.backend, **common)
+        served = [record.backend for record in records]
+        require(served == [self.backend], f"it was served by {served}, not {self.backend!r}")
+        return result, records[0]
+
+    def run(self, call: Call, **setting: Any) -> Outcome:
+        """One call into a fenced `out` of NaN. Its splits must be those that the host predicts."""
+        problem, given = call.checked()
+        plan = self.plan(call, **setting)
+        width = problem.shape.value_dim + 2 * _FENCE
+        room = given.q.new_full((*given.q.shape[:-1], width), math.nan)
+        (out, lse), record = self.launch(call, plan=plan, out=room[..., _FENCE:-_FENCE])
+        fences = torch.stack([room[..., :_FENCE], room[..., -_FENCE:]])
+        require(fences.isnan().all(), "bytes around out were overwritten")
+
+        launch, requests = (
+            _plan.launch_for(plan, problem),
+            Batch(problem, given, out.dtype).requests,
+        )
+        extents = [request.extent for request in requests]
+        expected = split_batch(launch.schedule, extents, launch.kernel.tile, launch.teams)
+        predicted = [len(s) for r, s in zip(requests, expected, strict=True) for _ in r.tokens]
+        recorded = record.splits()
+        made = [recorded[token] for request in requests for token in request.tokens]
+        require(
+            made == predicted, f"it made {made[:16]} splits; the schedule says {predicted[:16]}"
+        )
+        return Outcome(out, lse, made)
+
+    def under_each_setting(self, call: Call, check: Callable[[Outcome], object]) -> None:
+        for setting in self.settings:
+            try:
+                check(self.run(call, **setting))
+            except GateFailure as failure:
+                raise GateFailure(f"with {setting}: {failure}") from failure
+
+    def against_reference(self, call: Call) -> float:
+        """The largest relative error under any setting."""
+        want, errors = call.reference(), []
+        self.under_each_setting(
+            call, lambda got: errors.append(assert_close(got.pair, want, call.tolerance))
+        )
+        return max(errors)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str  # "operator/kind/detail"
+    run: Callable[[Subject], float | None]  # returns the error, where it measures one
+    size: int = 0  # keys times KV heads of its largest call
+    backends: tuple[str, ...] | None = None  # that must serve it; None is all
+    needs_gpu: bool = False
+
+    def skip_reason(self, subject: Subject) -> str | None:
+        if self.backends and subject.backend not in self.backends:
+            return f"only for {' and '.join(self.backends)}"
+        if self.needs_gpu and subject.device.type != "cuda":
+            return "needs a GPU"
+        if self.needs_gpu and subject.backend == "torch":
+            return "the torch backend synchronises"
+        return None
+
+
+Cases = Iterator[Case]
+PORTABLE = ("triton", "torch")
