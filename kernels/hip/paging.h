@@ -1,0 +1,56 @@
+// Finds a key of a paged cache, in two steps so that the table is read ahead of its use.
+#pragma once
+
+#include "schedule.h"
+
+// A key's place in a cache. One that is not present is never read, and counts as zeros.
+struct Place {
+  u32 page, within;
+  bool present;
+
+  // Strides are in bytes.
+  DEVICE const char* in(const char* cache, u64 page_stride, u64 token_stride) const {
+    return or_zeros(present, cache + page * page_stride + within * token_stride);
+  }
+};
+
+// The pages of one split's keys.
+class PageTable {
+ public:
+  DEVICE PageTable(const Args& args, const Request& request, const Split& split)
+      : args_(args), begin_(request.begin), own_page_(args.block_table ? 0 : request.index) {
+    int end = min(request.end, (split.first_tile + split.main_tiles) * kTile);
+    i64 origin = request.index * args.table_stride;
+    if (args.page_indptr) {
+      // A row of a 2-D table is bounded by max_keys; here the origin is the caller's word.
+      origin = load_clamped(args.page_indptr, request.index, args.flags & kPageIndptrInt64,
+                            args.table_width);
+      end = min<i64>((args.table_width - origin) * args.page_size, end);
+    }
+    keys_ = max(end - begin_, 0);
+    listed_keys_ = args.block_table ? keys_ : 0;
+    entries_ = index_address(args.block_table, origin, args.flags & kBlockTableInt64);
+  }
+
+  // Starts reading the table's entry for a position.
+  DEVICE u32 look_up(u32 position) const {
+    const char* entry = index_address(entries_, number(position), args_.flags & kBlockTableInt64);
+    return load<u32>(or_zeros(position - begin_ < listed_keys_, entry));
+  }
+
+  DEVICE Place locate(u32 position, u32 entry) const {
+    const u32 page = entry + own_page_;
+    return {page, position - number(position) * args_.page_size,
+            bool((position - begin_ < keys_) & (page < static_cast<u32>(args_.pages)))};
+  }
+
+ private:
+  DEVICE u32 number(u32 position) const {
+    return page_of(position, args_.page_magic, args_.page_shift);
+  }
+
+  const Args& args_;
+  const char* entries_;
+  int begin_, own_page_;  // without a table, every entry reads as zero
+  u32 keys_, listed_keys_;
+};

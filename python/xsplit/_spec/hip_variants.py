@@ -1,0 +1,68 @@
+"""The native kernels for AMD GPUs."""
+
+from collections.abc import Iterator
+
+from .cuda_variants import _FORMATS, _FP8, _HALVES, _LATENT_KEYS
+from .targets import KIB, Target
+from .variant import MERGE, KernelKey, Variant
+
+_THREADS = 256  # a wave on each of a CU's four SIMDs
+_MOST_OUTPUTS = 4096  # rows times dims of decode that leave registers for a second block
+
+
+def _tile(target: Target, wave_dims: int) -> int:
+    """32 keys, the depth of gfx950's MFMA, where the stages of two blocks then fit in LDS."""
+    return 32 if wave_dims <= 64 or target.sm_shared_bytes > 64 * KIB else 16
+
+
+def _decode(target: Target) -> Iterator[Variant]:
+    for dtype, query in _HALVES.items():
+        for cache, element in ({dtype: query} | _FP8).items():
+            for dims in (64, 128, 256):
+                types = dtype if cache == dtype else f"{dtype}_{cache.removeprefix('float8_')}"
+                family = f"decode_{types}_d{dims}"
+                for rows in (16, 32):
+                    if rows * dims <= _MOST_OUTPUTS:
+                        yield Variant(
+                            f"{family}_r{rows}",
+                            "hip",
+                            "decode.hip",
+                            threads=_THREADS,
+                            blocks_per_sm=1
+                            if dims == 256 or (rows * dims == 4096 and target.arch == "gfx950")
+                            else 2,
+                            defines={"QUERY": query, "CACHE": element, "DIMS": dims, "SPARSE": 0},
+                            serves=(KernelKey("decode", dtype, cache, dims, dims),),
+                            rows=rows,
+                            tile=_tile(target, dims),
+                            family=family,
+                        )
+
+
+def _latent(target: Target) -> Iterator[Variant]:
+    for key in _LATENT_KEYS:
+        family = f"{key.operator.removesuffix('_decode')}_{key.cache}_d{key.head_dim}"
+        for rows, blocks in ((16, 2), (64, 1)):
+            yield Variant(
+                f"{family}_r{rows}",
+                "hip",
+                "latent.hip",
+                threads=_THREADS,
+                blocks_per_sm=blocks,
+                defines={
+                    "QUERY": _HALVES[key.dtype],
+                    "FORMAT": _FORMATS.get(key.cache, "kPlain"),
+                    "DIMS": key.head_dim,
+                    "SPARSE": int(key.operator == "sparse_decode"),
+                },
+                serves=(key,),
+                rows=rows,
+                tile=_tile(target, key.value_dim // 4),
+                family=family,
+            )
+
+
+def variants(target: Target) -> Iterator[Variant]:
+    yield Variant(MERGE, "hip", "merge.hip", threads=_THREADS, blocks_per_sm=4)
+    yield from _decode(target)
+    yield from _latent(target)

@@ -1,0 +1,1 @@
+"""Runs the shipped AMD code objects on CPU tensors."""

@@ -1,0 +1,74 @@
+"""Stands in for the AMD driver, so that the whole library runs on CPU tensors."""
+
+from functools import cache
+
+from xsplit import _drivers, _wheels
+from xsplit._backends.native import NativeBackend
+from xsplit._backends.triton import TritonBackend
+from xsplit._checks.tensors import span_bytes
+
+from . import code_object
+from .machine import Fault, Program, Region
+
+
+@cache
+def _program(image, entry):
+    return Program(code_object.read(image, entry))
+
+
+class EmulatedDriver:
+    """A launch may touch only the tensors of its call, and write only out, lse and scratch."""
+
+    backend = "hip"
+
+    def __init__(self, facts, target):
+        self.facts = facts
+        self.launched = []  # the program of every launch so far
+        self._target = target
+        self._regions = []
+
+    def load(self, image, entry, shared_bytes):
+        program = _program(image, entry)
+        if program.code.arch != self.facts.arch:
+            raise Fault(f"a code object for {program.code.arch} was loaded on {self.facts.arch}")
+        if program.code.static_lds_bytes + shared_bytes > self._target.block_shared_bytes:
+            raise Fault(f"{entry} needs more LDS than {self.facts.arch} has")
+        return program
+
+    def bind(self, function, grid):
+        return function, grid
+
+    def submit(self, launchers, arguments):
+        for (program, threads, shared_bytes, _), grid in launchers:
+            self.launched.append(program)
+            program.run(grid, threads, shared_bytes, arguments, self._regions)
+
+    def watching(self, prepare):
+        """A backend's `prepare`, whose runners tell this driver what their pointers belong to."""
+
+        def prepare_watched(*arguments):
+            runner = prepare(*arguments)
+
+            def run(inputs, *outputs):
+                self._regions = [
+                    Region(tensor.data_ptr(), span_bytes(tensor), writable)
+                    for tensors, writable in ((inputs, False), (outputs, True))
+                    for tensor in tensors
+                    if tensor is not None
+                ]
+                runner(inputs, *outputs)
+
+            return run
+
+        return prepare_watched
+
+
+def install(monkeypatch, folder, facts):
+    """Makes the CPU a GPU with these facts, whose wheel is unpacked in `folder`."""
+    monkeypatch.setattr(_wheels, "_stand_ins", {})
+    driver = EmulatedDriver(facts, _wheels.stand_in(folder).target)
+    monkeypatch.setattr(_drivers, "facts_for", lambda device: facts)
+    monkeypatch.setattr(_drivers, "driver_for", lambda device: driver)
+    for backend in (NativeBackend, TritonBackend):
+        monkeypatch.setattr(backend, "prepare", driver.watching(backend.prepare))
+    return driver

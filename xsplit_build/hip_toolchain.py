@@ -1,0 +1,93 @@
+"""ROCm's clang, or upstream's. Neither the HIP headers nor the ROCm runtime is needed."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from xsplit._kernels import SOURCES
+from xsplit._spec import abi
+from xsplit._spec.manifest import Resources
+from xsplit._spec.targets import Target
+from xsplit._spec.variant import Variant
+
+from . import BuildError, MissingCompilerError
+from .toolchain import define_flags, run
+
+_OLDEST = 20  # the first release with gfx950
+_NEWEST_LOOKED_FOR = 30
+_COMPANIONS = ("lld", "llvm-readelf", "llvm-objdump")
+_ADVICE = (
+    f"Install ROCm 7 and set ROCM_PATH, or LLVM {_OLDEST} or newer (on Debian, "
+    "`apt install clang-22 lld-22 llvm-22`); HIP_CLANG_PATH names a folder to take clang from"
+)
+
+
+def _candidates() -> Iterator[str | None]:
+    if folder := os.environ.get("HIP_CLANG_PATH"):
+        yield shutil.which("clang", path=folder)
+        return
+    yield shutil.which("clang", path=f"{os.environ.get('ROCM_PATH', '/opt/rocm')}/llvm/bin")
+    yield from (shutil.which(f"clang-{n}") for n in range(_NEWEST_LOOKED_FOR, _OLDEST - 1, -1))
+    yield shutil.which("clang")
+
+
+@cache
+def _compiler() -> tuple[Path, str]:
+    """The folder of the first clang that will do, and its version."""
+    reasons = []
+    for clang in filter(None, _candidates()):
+        folder = Path(clang).resolve().parent
+        found = re.search(r".*clang version (\d+).*", run([clang, "--version"]))
+        if not found or int(found[1]) < _OLDEST:
+            reasons.append(f"{clang} is too old")
+        elif missing := [tool for tool in _COMPANIONS if not (folder / tool).exists()]:
+            reasons.append(f"{folder} lacks {' and '.join(missing)}")
+        else:
+            return folder, found[0]
+    raise MissingCompilerError(f"{'; '.join(reasons) or 'clang was not found'}. {_ADVICE}.")
+
+
+def llvm_tool(name: str) -> Path:
+    return _compiler()[0] / name
+
+
+def identify(target: Target) -> str:
+    return _compiler()[1]
+
+
+def read_resources(hsaco: Path, threads: int) -> Resources:
+    notes = run([llvm_tool("llvm-readelf"), "--notes", hsaco])
+
+    def number(key: str) -> int:
+        if found := re.search(rf"\.{key}: +(\d+)", notes):
+            return int(found[1])
+        raise BuildError(f"the metadata of {hsaco.name} gives no {key}")
+
+    return Resources(
+        abi.ENTRY,
+        threads,
+        registers=number("vgpr_count"),  # the accumulation registers included
+        dynamic_shared_bytes=0,
+        static_shared_bytes=number("group_segment_fixed_size"),
+        spill_bytes=max(number("private_segment_fixed_size"), 4 * number("vgpr_spill_count")),
+    )
+
+
+def compile_variant(target: Target, variant: Variant, work: Path) -> tuple[bytes, Resources]:
+    hsaco = work / "out.hsaco"
+    run(
+        [
+            *(llvm_tool("clang"), "-x", "hip", "-std=c++20", "-O3", "-Wall", "-Wextra", "-Werror"),
+            # Fused only where the source says so: variants of one family must round alike.
+            "-ffp-contract=off",
+            *(f"--offload-arch={target.compiler_arch}", "--offload-device-only"),
+            *("--no-gpu-bundle-output", "-nogpuinc", "-nogpulib"),
+            # The oldest format that ROCm 6 and 7 both load, and a symbol that names no path.
+            *("-mcode-object-version=5", "-fuse-cuid=none"),
+            *(f"-I{work}", *define_flags(variant), SOURCES / "hip" / variant.source, "-o", hsaco),
+        ]
+    )
+    return hsaco.read_bytes(), read_resources(hsaco, variant.threads)
