@@ -1,7 +1,7 @@
 """Split-KV decode attention for NVIDIA and AMD GPUs."""
 
-from . import reference
-from ._api import decode, mla_decode, sparse_decode
+from . import compat, distributed, integrations, reference
+from ._api import decode, merge_states, mla_decode, sparse_decode, write_latents
 from ._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -10,8 +10,7 @@ from ._errors import (
     FallbackWarning,
     XsplitError,
 )
-from ._latents import SparseKV, write_latents
-from ._merge import merge_states
+from ._latents import SparseKV
 from ._plan import Plan, plan
 from ._shapes import GqaShape, MlaShape, SparseShape
 from ._spec.version import VERSION as __version__
@@ -34,7 +33,10 @@ __all__ = [
     "StepTable",
     "XsplitError",
     "__version__",
+    "compat",
     "decode",
+    "distributed",
+    "integrations",
     "merge_states",
     "mla_decode",
     "plan",

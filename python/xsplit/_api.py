@@ -1,13 +1,29 @@
-"""The three attention operators."""
+"""The public operators. Each sends its call to CuPy's route, torch.compile's or the eager one."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch._C import _any_requires_grad, is_grad_enabled
+from torch.compiler import is_compiling
 
-from . import _call, _operands
+from . import _call, _cupy, _latents, _merge, _operands, _ops
+from ._gradients import forbid_backward
 from ._latents import SparseKV
 from ._options import NumSplits
 from ._plan import Plan
+
+
+def _run(
+    arguments: _operands.Sorted, out: Tensor | None, common: tuple[Any, ...], plan: Plan | None
+) -> Any:
+    check, given, settings = arguments
+    compiling = is_compiling()
+    if not compiling and not (is_grad_enabled() and _any_requires_grad(*given)):
+        return _call.run(check, given, settings, out, common, plan)
+    with torch.no_grad():
+        result = (_ops.run if compiling else _call.run)(check, given, settings, out, common, plan)
+    return forbid_backward(result, given, out)
 
 
 def decode(
@@ -45,12 +61,14 @@ def decode(
     the new tokens, which are already in the cache. Returns out, or (out, lse) with `return_lse`.
     docs/api.md gives every option's meaning.
     """
+    if _cupy.is_array(q):
+        return _cupy.call(decode, q, locals())
     arguments = _operands.of_decode(
         q, k_cache, v_cache, seq_lens, block_table, page_indptr, seq_starts, cu_seqlens_q,
         max_q_len, scale, causal, window, draft_mask, softcap, sinks, rel_bias, alibi_slopes,
         k_scale, v_scale,
     )  # fmt: skip
-    return _call.run(*arguments, out, (return_lse, policy, num_splits, backend), plan)
+    return _run(arguments, out, (return_lse, policy, num_splits, backend), plan)
 
 
 def mla_decode(
@@ -75,10 +93,12 @@ def mla_decode(
 
     The values are the first 512 dims of the keys. The other arguments are those of `decode`.
     """
+    if _cupy.is_array(q):
+        return _cupy.call(mla_decode, q, locals())
     arguments = _operands.of_mla_decode(
         q, kv_cache, seq_lens, block_table, page_indptr, cu_seqlens_q, max_q_len, scale, causal
     )
-    return _call.run(*arguments, out, (return_lse, policy, num_splits, backend), plan)
+    return _run(arguments, out, (return_lse, policy, num_splits, backend), plan)
 
 
 def sparse_decode(
@@ -99,5 +119,32 @@ def sparse_decode(
 
     Both lists share one softmax. The other arguments are those of `decode`.
     """
+    if _cupy.is_array(q):
+        return _cupy.call(sparse_decode, q, locals())
     arguments = _operands.of_sparse_decode(q, main, extra, scale, sinks)
-    return _call.run(*arguments, out, (return_lse, policy, num_splits, backend), plan)
+    return _run(arguments, out, (return_lse, policy, num_splits, backend), plan)
+
+
+def merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Merge attention over N disjoint sets of keys: `[N, ..., D]` and `[N, ...]` to (out, lse).
+
+    `lses` are natural logs. A part whose lse is -inf is ignored, whatever its out holds.
+    """
+    if _cupy.is_array(outs):
+        return _cupy.call(merge_states, outs, locals())
+    return _merge.merge_states(outs, lses)
+
+
+def write_latents(
+    cache: Tensor, values: Tensor, slots: Tensor, *, format: str, fp8: str = "e4m3fn"
+) -> None:
+    """Quantise `values [N, D]` into `slots [N]` of `cache`, in place. Slot -1 is skipped.
+
+    It does not synchronise, and is safe in graphs. The slots must differ from one another.
+    """
+    if _cupy.is_array(cache):
+        _cupy.call(write_latents, cache, locals())
+    elif is_compiling():
+        torch.ops.xsplit.write_latents(cache, values.detach(), slots, format=format, fp8=fp8)
+    else:
+        _latents.write_latents(cache, values, slots, format=format, fp8=fp8)

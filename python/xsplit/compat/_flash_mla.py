@@ -1,0 +1,107 @@
+"""FlashMLA's decode functions."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _api
+from .._checks.scalars import boolean
+from .._checks.tensors import INDEX_DTYPES, optional, tensor
+from .._errors import ArgumentError
+from .._formats import HALF_DTYPES, LATENT_FP8, LATENT_VALUE_DIM, PACKED_FORMATS, QUERY_DTYPES
+from .._latents import SparseKV
+from ._conventions import heads_first, refuse_unsupported
+
+_FORMAT_OF_WIDTH = {packed.head_dim: name for name, packed in PACKED_FORMATS.items()}
+_FP8_OF_DTYPE = {torch.uint8: "e4m3fn", torch.int8: "e4m3fn"} | {
+    fp8.dtype: name for name, fp8 in LATENT_FP8.items()
+}
+_IDLE = {"num_splits": (None,), "descale_q": (None,), "descale_k": (None,)}
+_CACHE_AXES = ("pages", "P", 1, "width")
+_MAIN_NAMES = ("k_cache", "indices", "topk_length")
+_EXTRA_NAMES = ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
+
+
+class _NoMetadata:
+    """xsplit schedules on the device, from each call's own lengths."""
+
+
+def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[object, None]:
+    """A placeholder for `tile_scheduler_metadata`, and None. Like FlashMLA's, it reads nothing."""
+    return _NoMetadata(), None
+
+
+def _sparse_part(
+    q: Tensor, packed: bool, names: tuple[str, str, str], cache: Any, indices: Any, lengths: Any
+) -> SparseKV:
+    batch, q_len = q.shape[:2]
+    tensor(names[0], cache, list(_FP8_OF_DTYPE) if packed else HALF_DTYPES, q.device, _CACHE_AXES)
+    tensor(names[1], indices, INDEX_DTYPES, q.device, (batch, q_len, "topk"))
+    optional(names[2], lengths, INDEX_DTYPES, q.device, [batch])
+    if lengths is not None and q_len != 1:
+        lengths = lengths.repeat_interleave(q_len)
+    cache, indices = cache[:, :, 0], indices.flatten(0, 1)
+    if not packed:
+        return SparseKV(cache, indices, format="plain", lengths=lengths)
+    format, fp8 = _FORMAT_OF_WIDTH[q.size(-1)], _FP8_OF_DTYPE[cache.dtype]
+    return SparseKV(cache.view(torch.uint8), indices, format=format, fp8=fp8, lengths=lengths)
+
+
+def flash_mla_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor | None,
+    head_dim_v: int,
+    tile_scheduler_metadata: object,
+    num_splits: None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    is_fp8_kvcache: bool = False,
+    indices: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+    **unsupported: Any,
+) -> tuple[Tensor, Tensor]:
+    """FlashMLA's function: dense, or sparse with `indices`. Gives out and `lse [B, H, Q]`.
+
+    As there, the lse leaves out the sink and is +inf for an empty row, and a sparse call has no
+    use for `block_table` and `cache_seqlens`.
+    """
+    refuse_unsupported({"num_splits": num_splits, **unsupported}, _IDLE)
+    if head_dim_v != LATENT_VALUE_DIM:
+        raise ArgumentError(f"head_dim_v must be {LATENT_VALUE_DIM}, got {head_dim_v!r}")
+    tensor("q", q, QUERY_DTYPES, None, *[("B", "Q", "H", width) for width in _FORMAT_OF_WIDTH])
+    packed = boolean("is_fp8_kvcache", is_fp8_kvcache)
+    extra = (extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
+    if indices is None:
+        sparse_only = {"is_fp8_kvcache": packed or None, "attn_sink": attn_sink}
+        sparse_only |= {"topk_length": topk_length, **dict(zip(_EXTRA_NAMES, extra, strict=True))}
+        for name, value in sparse_only.items():
+            if value is not None:
+                raise ArgumentError(f"{name} is for sparse attention, so it needs indices")
+        tensor("k_cache", k_cache, [q.dtype], q.device, _CACHE_AXES)
+        lengths = tensor("cache_seqlens", cache_seqlens, INDEX_DTYPES, q.device, [len(q)])
+        out, lse = _api.mla_decode(
+            q, k_cache[:, :, 0], lengths, block_table, scale=softmax_scale, causal=causal,
+            return_lse=True,
+        )  # fmt: skip
+        return out, heads_first(lse)
+
+    if boolean("causal", causal):
+        raise ArgumentError("causal must be False with indices, which list what a query sees")
+    optional("attn_sink", attn_sink, (torch.float32, q.dtype), q.device, [q.size(2)])
+    parts = [_sparse_part(q, packed, _MAIN_NAMES, k_cache, indices, topk_length)]
+    if any(value is not None for value in extra):
+        parts.append(_sparse_part(q, packed, _EXTRA_NAMES, *extra))
+    out, lse = _api.sparse_decode(q.flatten(0, 1), *parts, scale=softmax_scale, return_lse=True)
+    if attn_sink is not None:
+        # Applied here, because an lse that a large sink has swamped could not be recovered.
+        share = (lse - attn_sink).sigmoid().masked_fill(lse == -math.inf, 0)
+        out = out.mul_(share[..., None])
+    return out.unflatten(0, q.shape[:2]), heads_first(lse.unflatten(0, q.shape[:2]))

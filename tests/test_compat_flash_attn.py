@@ -1,0 +1,299 @@
+import math
+from itertools import accumulate
+
+import pytest
+import torch
+
+import xsplit
+from xsplit._gate import assert_close
+from xsplit._gate.compare import TOLERANCES, Tolerance
+from xsplit.compat import flash_attn_with_kvcache
+
+LENGTHS, CAPACITY, HEADS, KV_HEADS, DIM, PAGE = (300, 17, 129), 320, 8, 2, 64, 16
+FP8 = torch.float8_e4m3fn
+
+
+def make(
+    device="cpu", q_len=1, new=0, rotary=0, table=None, scales=None, dtype=torch.bfloat16, **given
+):
+    """FlashAttention's arguments. A tuple for `q_len` or `new` is a ragged batch."""
+    dice, batch = torch.Generator().manual_seed(0), len(LENGTHS)
+
+    def random(*shape, dtype=dtype):
+        return torch.randn(shape, generator=dice).to(device, dtype)
+
+    def integers(values):
+        return torch.as_tensor(values).to(device, torch.int32)
+
+    def tokens(counts, heads, bounds):
+        if isinstance(counts, int):
+            return random(batch, counts, heads, DIM)
+        call[bounds] = integers([0, *accumulate(counts)])
+        return random(sum(counts), heads, DIM)
+
+    call = {"cache_seqlens": integers(LENGTHS)}
+    call["q"] = tokens(q_len, HEADS, "cu_seqlens_q")
+    if isinstance(q_len, tuple):
+        call["max_seqlen_q"] = max(q_len)
+    if new:
+        call["k"], call["v"] = (tokens(new, KV_HEADS, "cu_seqlens_k_new") for _ in "kv")
+    rows = (batch, CAPACITY)
+    if table == "cache_batch_idx":
+        rows, call[table] = (5, CAPACITY), integers([4, 0, 2])
+    elif table:
+        rows = (batch * CAPACITY // PAGE, PAGE)
+        call[table] = integers(torch.randperm(rows[0], generator=dice).view(batch, -1))
+    call["k_cache"], call["v_cache"] = (random(*rows, KV_HEADS, DIM) for _ in "kv")
+    if rotary:
+        angles = 3 * random(CAPACITY, rotary // 2, dtype=torch.float32)
+        call["rotary_cos"], call["rotary_sin"] = angles.cos().to(dtype), angles.sin().to(dtype)
+    for name, shape in (scales or {}).items():
+        values = 0.5 + torch.rand(shape, generator=dice).to(device)
+        call[name] = values / 16 if name == "alibi_slopes" else values.expand(batch, KV_HEADS)
+    return call | {name: integers(v) if isinstance(v, list) else v for name, v in given.items()}
+
+
+def cloned(call):
+    return call | {name: call[name].clone() for name in ("k_cache", "v_cache")}
+
+
+def same_caches(a, b):
+    return all(torch.equal(a[name].float(), b[name].float()) for name in ("k_cache", "v_cache"))
+
+
+def rotated(call, values, positions):
+    if "rotary_cos" not in call:
+        return values
+    turns = torch.complex(call["rotary_cos"].double(), call["rotary_sin"].double())[positions, None]
+    dims = torch.arange(2 * turns.size(-1))
+    real, imaginary = dims.view(-1, 2).T if call.get("rotary_interleaved", True) else dims.chunk(2)
+    result = values.double()
+    turned = torch.complex(result[..., real], result[..., imaginary]) * turns
+    result[..., real], result[..., imaginary] = turned.real, turned.imag
+    return result.float().to(values.dtype)
+
+
+def by_the_book(call):
+    """FlashAttention's documented meaning, a request at a time, in float64. It appends too."""
+
+    def own(name, bounds, b):
+        return call[name][slice(*call[bounds][b : b + 2])] if bounds in call else call[name][b]
+
+    def place(b, at):
+        if (table := call.get("block_table", call.get("page_table"))) is not None:
+            return table[b, at // PAGE], at % PAGE
+        return call.get("cache_batch_idx", range(len(LENGTHS)))[b], at
+
+    def by_head(name, b):
+        values = call[name][b].double() if name in call else torch.ones(KV_HEADS)
+        return values.repeat_interleave(HEADS // KV_HEADS)[:, None, None]
+
+    outs, lses = [], []
+    left, right = call.get("window_size", (-1, -1))
+    right = 0 if call.get("causal") else right
+    lengths = call["cache_seqlens"]
+    lengths = (
+        [CAPACITY if lengths is None else lengths] * 3 if not torch.is_tensor(lengths) else lengths
+    )
+    for b, length in enumerate(map(int, lengths)):
+        q = own("q", "cu_seqlens_q", b)
+        if "k" in call:
+            k, v = (own(name, "cu_seqlens_k_new", b) for name in "kv")
+            start = call["rotary_seqlens"][b] if "rotary_seqlens" in call else length
+            q = rotated(call, q, start + torch.arange(len(q)) * ((left, right) != (-1, -1)))
+            where = place(b, length + torch.arange(len(k)))
+            call["k_cache"][where] = rotated(call, k, start + torch.arange(len(k)))
+            call["v_cache"][where], length = v, length + len(k)
+        at = torch.arange(call.get("cache_leftpad", [0] * 3)[b], length)
+        keys, values = (
+            call[name].double()[place(b, at)].repeat_interleave(HEADS // KV_HEADS, 1)
+            for name in ("k_cache", "v_cache")
+        )
+        scores = torch.einsum("qhd,nhd->hqn", q.double(), keys) * call.get(
+            "softmax_scale", DIM**-0.5
+        )
+        scores = scores * by_head("q_descale", b) * by_head("k_descale", b)
+        if cap := call.get("softcap"):
+            scores = cap * torch.tanh(scores / cap)
+        behind = torch.arange(length - len(q), length)[:, None] - at
+        if "alibi_slopes" in call:
+            scores -= call["alibi_slopes"].expand(3, -1)[b, :, None, None] * behind.abs()
+        hidden = ((behind > left) & (left >= 0)) | ((-behind > right) & (right >= 0))
+        scores = scores.masked_fill(hidden, -math.inf)
+        weights = scores.softmax(-1).nan_to_num(0) * by_head("v_descale", b)
+        outs.append(torch.einsum("hqn,nhd->qhd", weights, values))
+        lses.append(scores.logsumexp(-1).nan_to_num(neginf=math.inf))
+    if "cu_seqlens_q" in call:
+        return torch.cat(outs), torch.cat(lses, 1)
+    return torch.stack(outs), torch.stack(lses)
+
+
+# The published forward-only build of FlashAttention-3 has no paging, windows or float16.
+IN_VERSION_3 = {
+    "plain": {},
+    "whole cache": {"cache_seqlens": None},
+    "one length": {"cache_seqlens": 100, "softmax_scale": 0.1, "num_splits": 2},
+    "causal": {"q_len": 4, "causal": True},
+    "softcap": {"q_len": 2, "softcap": 2.0},
+    "left padding": {"cache_leftpad": [70, 0, 128]},
+    "chosen rows": {"table": "cache_batch_idx", "new": 1},
+    "ragged": {"q_len": (3, 1, 2), "causal": True},
+    "rotary": {"q_len": 3, "new": 3, "rotary": 64, "causal": True},
+    "rotary by halves": {"q_len": 2, "new": 2, "rotary": 32, "rotary_interleaved": False},
+}
+CASES = IN_VERSION_3 | {
+    "empty rows": {"q_len": 3, "causal": True, "cache_seqlens": [0, 2, 9]},
+    "paged append": {"table": "block_table", "q_len": 2, "new": 17, "dtype": torch.float16},
+    "window": {"table": "page_table", "q_len": 3, "new": 3, "rotary": 16, "window_size": (20, 0)},
+    "window to the end": {"q_len": 3, "window_size": (0, 2)},
+    "rotary elsewhere": {"new": 1, "rotary": 32, "rotary_seqlens": [5, 0, 319]},
+    "ragged append": {"q_len": (2, 0, 3), "new": (2, 0, 3), "rotary": 32, "causal": True},
+    "alibi": {"q_len": 2, "scales": {"alibi_slopes": (HEADS,)}},
+    "alibi by request": {"q_len": 2, "new": 2, "scales": {"alibi_slopes": (3, HEADS)}},
+    "expanded scales": {"scales": {"k_descale": (), "v_descale": (KV_HEADS,)}},
+    "fp8, scales by request": {
+        "dtype": FP8,
+        "q_len": (1, 0, 2),
+        "table": "page_table",
+        "scales": {f"{name}_descale": (3, KV_HEADS) for name in "qkv"},
+    },
+}
+
+
+def check_case(name, device, backend):
+    call, model = make(device, **CASES[name]), make(**CASES[name])
+    with xsplit.trace() as calls:
+        out, lse = flash_attn_with_kvcache(**call, return_softmax_lse=True)
+    want_out, want_lse = by_the_book(model)
+    assert {entry.backend for entry in calls} == {backend}
+    assert len(calls) == (3 if "by request" in name else 1)
+    assert lse.is_contiguous()
+    assert_close((out.cpu(), lse.mT.cpu()), (want_out, want_lse.mT))
+    assert same_caches({name: call[name].cpu() for name in ("k_cache", "v_cache")}, model)
+    return call, out, lse
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_follows_flash_attention(name):
+    check_case(name, "cpu", "torch")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_follows_flash_attention_on_a_gpu(name):
+    check_case(name, "cuda", "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", IN_VERSION_3)
+def test_agrees_with_the_real_flash_attention_3(name):
+    real = pytest.importorskip("fa3_fwd_interface")
+    ours, out, lse = check_case(name, "cuda", "cuda")
+    theirs = make("cuda", **CASES[name])
+    their_out, their_lse, *_ = real.flash_attn_with_kvcache(**theirs, return_softmax_lse=True)
+    each_may_err = Tolerance(*(2 * bound for bound in TOLERANCES[out.dtype]))
+    assert_close((out, lse.mT), (their_out.double(), their_lse.mT.double()), each_may_err)
+    assert same_caches(ours, theirs)
+
+
+@pytest.mark.gpu
+def test_appending_is_captured_in_a_graph():
+    case = {"table": "block_table", "new": 1, "rotary": 32}
+    call, model = make("cuda", **case), make(**case, cache_seqlens=[3, 200, 64])
+    flash_attn_with_kvcache(**cloned(call))
+    graph = torch.cuda.CUDAGraph()
+    with xsplit.trace() as calls, torch.cuda.graph(graph):
+        out, lse = flash_attn_with_kvcache(**call, return_softmax_lse=True)
+    call["cache_seqlens"].copy_(model["cache_seqlens"])
+    graph.replay()
+    want_out, want_lse = by_the_book(model)
+    assert [entry.backend for entry in calls] == ["cuda"]
+    assert_close((out.cpu(), lse.mT.cpu()), (want_out, want_lse.mT))
+
+
+@pytest.mark.gpu
+def test_a_token_with_no_place_is_not_written():
+    call = make("cuda", new=1, cache_seqlens=[CAPACITY, 5, -9])
+    expected = cloned(call)
+    expected["k_cache"][1, 5], expected["v_cache"][1, 5] = call["k"][1, 0], call["v"][1, 0]
+    flash_attn_with_kvcache(**call)
+    assert same_caches(call, expected)
+
+
+def test_appends_to_an_fp8_cache():
+    call = make(new=1, dtype=FP8)
+    flash_attn_with_kvcache(**call)
+    assert torch.equal(call["k_cache"].float()[range(3), LENGTHS], call["k"].float()[:, 0])
+
+
+def test_takes_version_2_arguments_by_position():
+    call = make(q_len=2, new=2, rotary=32)
+    names = ("q", "k_cache", "v_cache", "k", "v", "rotary_cos", "rotary_sin", "cache_seqlens")
+    rest = (None, None, None, 0.1, True, (9, 0), 3.0, False, None, 2, False)
+    by_position = flash_attn_with_kvcache(*map(cloned(call).get, names), *rest)
+    by_name = flash_attn_with_kvcache(
+        **call, softmax_scale=0.1, causal=True, window_size=(9, 0), softcap=3.0,
+        rotary_interleaved=False, num_splits=2, attention_chunk=0, qv=None, sm_margin=0,
+    )  # fmt: skip
+    assert torch.equal(by_position, by_name)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"qv": torch.zeros(1)}, "qv"),
+        ({"attention_chunk": 64}, "attention_chunk"),
+        ({"scheduler_metadata": torch.zeros(1)}, "scheduler_metadata"),
+        ({"sm_margin": 8}, "sm_margin"),
+        ({"pack_gqa": False}, "pack_gqa"),
+        ({"sinks": torch.zeros(HEADS)}, "sinks"),
+        ({"window_size": (8, 1)}, "window_size"),
+        ({"num_splits": 1000}, "num_splits"),
+        ({"v": None}, "v must"),
+        ({"v": torch.zeros(3, 2, KV_HEADS, DIM).bfloat16()}, "v must"),
+        ({"k": None, "v": None}, "rotary_cos"),
+        ({"rotary_sin": None}, "rotary_sin"),
+        ({"rotary_seqlens": [0, 0, CAPACITY - 1]}, "row 2.*rotary_cos"),
+        ({"cache_seqlens": None}, "cache_seqlens"),
+        ({"cache_seqlens": [0, CAPACITY - 2, 0]}, "row 1.*cache_seqlens"),
+        ({"cache_seqlens": [0, 0, -1]}, "row 2.*cache_seqlens"),
+        ({"cache_batch_idx": [0, 1, 3]}, "row 2"),
+        ({"cache_batch_idx": [0, 1, 2], "page_table": [[0], [1], [2]]}, "not both"),
+        ({"q": torch.zeros(3, 3, 5, DIM).bfloat16()}, "heads"),
+        ({"q": torch.zeros(3, 3, HEADS, DIM).half()}, "k_cache"),
+        ({"k_descale": torch.ones(7)}, "k_descale"),
+        ({"return_softmax_lse": "yes"}, "return_softmax_lse"),
+    ],
+)
+def test_bad_input_is_named_and_appends_nothing(change, named):
+    call = make(q_len=3, new=3, rotary=32, **change)
+    before = cloned(call)
+    with pytest.raises(xsplit.XsplitError, match=named):
+        flash_attn_with_kvcache(**call)
+    assert same_caches(call, before)
+
+
+@pytest.mark.parametrize(("name", "value"), [("XSPLIT_BACKEND", "cuda"), ("XSPLIT_POLICY", "x")])
+def test_a_bad_environment_appends_nothing(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    call = make(new=1)
+    before = cloned(call)
+    with pytest.raises(xsplit.XsplitError, match=value):
+        flash_attn_with_kvcache(**call)
+    assert same_caches(call, before)
+
+
+@pytest.mark.slow
+def test_compiles_whole():
+    call = make(q_len=2, new=2, rotary=32, table="block_table", causal=True)
+    eager = cloned(call)
+    compiled = torch.compile(flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(**call), flash_attn_with_kvcache(**eager))
+    assert same_caches(call, eager)
+
+
+def test_a_gradient_through_the_new_keys_is_refused():
+    call = make(new=1)
+    call["k"].requires_grad_()
+    with pytest.raises(xsplit.BackendError, match="no backward"):
+        flash_attn_with_kvcache(**call).sum().backward()
