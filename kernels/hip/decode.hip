@@ -82,7 +82,7 @@ class Locator {
       const int key = first_key + loaded_key(k);
       places[k] = table_.locate(key, entries_[k]);
       if (__builtin_expect(first_key + kTile > first_draft_, false)) {
-        places[k].present &= !is_unused_draft(arguments(), request_, key);
+        places[k].present &= !is_unused_draft(arguments(), request_, opaque(key));
       }
       presence.votes[k] = ballot(places[k].present);
     }
@@ -127,6 +127,8 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
   }
   const float k_scale = load_scale(args.k_scales, rows.kv_head * args.k_scale_stride);
   const float scale = args.scale * k_scale * (kShortfall<kCache> * kLog2e);
+  const float softcap = args.softcap;
+  const bool alibi = args.alibi_slopes;
   const PlainKeys plain(args, request);
   InFlight keys(args.k, args.k_page_stride, args.k_token_stride, rows.kv_head * args.k_head_stride);
   InFlight values(args.v, args.v_page_stride, args.v_token_stride,
@@ -144,8 +146,8 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
     Scores scores;
     queries.multiply_keys(stage, scores);
     scale_scores(scores, scale);
-    if (args.softcap != 0) cap_scores(scores, args.softcap);
-    if (args.alibi_slopes) options.add_alibi(scores, first_key);
+    if (softcap != 0) cap_scores(scores, softcap);
+    if (alibi) options.add_alibi(scores, first_key);
     if (__builtin_expect(!plain.hold(first_key) || !presence.all(), false)) {
       mask_and_bias(arguments(), request, rows, options, first_key, scores);
       hide_absent(scores, presence);
@@ -175,7 +177,8 @@ DEVICE void merge_waves(const Args& args, const Request& request, const Split& s
   own.sums[own_row(0)] = softmax.sum(n);
   share_span(0);
 
-  const int r = thread_id() / 16, column = thread_id() % 16;
+  const u32 thread = opaque(thread_id());
+  const int r = thread / 16, column = thread % 16;
   const bool live = 16 * n + r < rows.live_rows;
   float top = kLowest, sum = 0, weights[kWaves];
   UNROLL for (const WaveShared& wave : shared) top = max(top, wave.tops[r]);

@@ -106,6 +106,13 @@ DEVICE void sync_wave() {
 // Stops the scheduler from moving a load down to its use.
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
+// Hides where a value came from. What a rare path derives from it is then computed on that path,
+// not ahead of the main loop and held in registers throughout.
+DEVICE int opaque(int value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
 // Memory.
 
 // The compiler cannot tell that two calls give the same struct, so it loads the fields of each
@@ -150,6 +157,7 @@ DEVICE u32 permute(u32 high, u32 low, u32 selectors) {
   return __builtin_amdgcn_perm(high, low, selectors);
 }
 
+DEVICE u32x4 joined(u32x2 a, u32x2 b) { return {a.x, a.y, b.x, b.y}; }
 DEVICE u32 low_halves(u32 first, u32 second) { return permute(second, first, 0x05040100); }
 DEVICE u32 high_halves(u32 first, u32 second) { return permute(second, first, 0x07060302); }
 
@@ -183,6 +191,30 @@ DEVICE u32 pack_exact(float2 pair) {
 // Lane 16 g + i holds a run of row i of A, the same run of column i of B, and rows 4 g to 4 g + 3
 // of column i of C. The four runs make up the depth: 16 with u32x2 operands, and 32 with u32x4.
 
+#if defined(__gfx950__)
+template <Element kType>
+DEVICE float4 multiply_add(u32x4 a, u32x4 b, float4 c) {
+  if constexpr (kType == Element::kFloat16) {
+    using Run = Vector<_Float16, 8>;
+    return __builtin_amdgcn_mfma_f32_16x16x32_f16(bit_cast<Run>(a), bit_cast<Run>(b), c, 0, 0, 0);
+  } else {
+    using Run = Vector<__bf16, 8>;
+    return __builtin_amdgcn_mfma_f32_16x16x32_bf16(bit_cast<Run>(a), bit_cast<Run>(b), c, 0, 0, 0);
+  }
+}
+
+// Padded, because only MFMAs of one shape may pass a sum straight on to each other.
+template <Element kType>
+DEVICE float4 multiply_add(u32x2 a, u32x2 b, float4 c) {
+  return multiply_add<kType>(joined(a, 0), joined(b, 0), c);
+}
+
+// Each 16 lanes name the quarters of four rows of 16 values in LDS, and receive a column each.
+DEVICE u32x2 read_transposed(const char* quarter) {
+  using Column = __attribute__((address_space(3))) Vector<short, 4>;
+  return bit_cast<u32x2>(__builtin_amdgcn_ds_read_tr16_b64_v4i16((Column*)quarter));
+}
+#else
 template <Element kType>
 DEVICE float4 multiply_add(u32x2 a, u32x2 b, float4 c) {
   if constexpr (kType == Element::kFloat16) {
@@ -197,21 +229,6 @@ DEVICE float4 multiply_add(u32x2 a, u32x2 b, float4 c) {
 
 template <Element kType>
 DEVICE float4 multiply_add(u32x4 a, u32x4 b, float4 c) {
-  if constexpr (!kGfx950) {
-    return multiply_add<kType>(a.hi, b.hi, multiply_add<kType>(a.lo, b.lo, c));
-  } else if constexpr (kType == Element::kFloat16) {
-    using Run = Vector<_Float16, 8>;
-    return __builtin_amdgcn_mfma_f32_16x16x32_f16(bit_cast<Run>(a), bit_cast<Run>(b), c, 0, 0, 0);
-  } else {
-    using Run = Vector<__bf16, 8>;
-    return __builtin_amdgcn_mfma_f32_16x16x32_bf16(bit_cast<Run>(a), bit_cast<Run>(b), c, 0, 0, 0);
-  }
-}
-
-#if defined(__gfx950__)
-// Each 16 lanes name the quarters of four rows of 16 values in LDS, and receive a column each.
-DEVICE u32x2 read_transposed(const char* quarter) {
-  using Column = __attribute__((address_space(3))) Vector<short, 4>;
-  return bit_cast<u32x2>(__builtin_amdgcn_ds_read_tr16_b64_v4i16((Column*)quarter));
+  return multiply_add<kType>(a.hi, b.hi, multiply_add<kType>(a.lo, b.lo, c));
 }
 #endif

@@ -2,7 +2,7 @@
 //
 // A block holds up to kRows rows. Each wave takes a quarter of the dims of every key, and uses the
 // one copy in its stage as both keys and values. The waves add up their partial scores through LDS,
-// with one barrier a tile. While they work on one tile, the next is on the way to registers.
+// with one barrier a tile. While they work on one tile, the next are on the way to registers.
 #include "latent_keys.h"
 #include "scoring.h"
 #include "softmax.h"
@@ -18,28 +18,28 @@ struct Shared {
   PartialScores partial_scores[2];  // a wave may write the next while another still reads the last
 };
 
-// Walks over the steps of a split, with the table or the indices read one step ahead.
-class Loader {
+// Tiles on their way at once. A packed tile of 16 keys alone is too few bytes to cover the latency.
+constexpr int kAhead = kFormat != Format::kPlain && kTile == 16 ? 2 : 1;
+
+// A wave's slice of a tile, on its way from the cache.
+class InFlight {
  public:
   Presence presence;
 
-  DEVICE explicit Loader(const LatentKeys& keys) : keys_(keys) { look_up(0); }
-
-  DEVICE void start(int step) {
+  DEVICE void start(LatentKeys& keys) {
     LatentKey found[kKeyGroups];
-    UNROLL for (int k = 0; k < kKeyGroups; ++k) {
-      found[k] = keys_.locate(step, loaded_key(k), entries_[k]);
-      presence.votes[k] = ballot(found[k].present);
-    }
-    look_up(step + 1);
+    keys.next(found);
     keep_order();
-    UNROLL for (int k = 0; k < kKeyGroups; ++k) slices_[k].start(found[k]);
+    UNROLL for (int k = 0; k < kKeyGroups; ++k) {
+      presence.votes[k] = ballot(found[k].present);
+      slices_[k].start(found[k]);
+    }
     keep_order();
   }
 
-  DEVICE void land(int step, SliceStage& stage) const {
+  DEVICE void land(SliceStage& stage, bool fnuz) const {
     sync_wave();
-    if (kFormat != Format::kPlain && keys_.is_fnuz(step)) {
+    if (kFormat != Format::kPlain && fnuz) {
       UNROLL for (int k = 0; k < kKeyGroups; ++k) slices_[k].land<Element::kE4m3fnuz>(stage, k);
     } else {
       UNROLL for (int k = 0; k < kKeyGroups; ++k) slices_[k].land<Element::kE4m3fn>(stage, k);
@@ -48,12 +48,6 @@ class Loader {
   }
 
  private:
-  DEVICE void look_up(int step) {
-    UNROLL for (int k = 0; k < kKeyGroups; ++k) entries_[k] = keys_.look_up(step, loaded_key(k));
-  }
-
-  const LatentKeys& keys_;
-  Entry entries_[kKeyGroups];
   Slice slices_[kKeyGroups];
 };
 
@@ -74,8 +68,7 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
                    const RowTile& rows, Shared& shared, int& turn, Softmax& softmax,
                    Output& output) {
   SliceStage& stage = shared.stages[wave_id()];
-  const LatentKeys keys(args, request, split);
-  Loader loader(keys);
+  LatentKeys keys(args, request, split);
   QueryTile<kSliceDims + kTailDims> queries;
   RowOptions options;
   UNROLL for (int n = 0; n < kRowGroups; ++n) {
@@ -86,24 +79,33 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
     if constexpr (!kSparse) options.load(args, request, n, row);
   }
   const PlainKeys plain(args, request);
-  loader.start(0);
+  const float scale = args.scale * kLog2e;
+  const int flags = args.flags;
+  InFlight tiles[kAhead];
+  UNROLL for (InFlight& tile : tiles) tile.start(keys);
 
-  NO_UNROLL for (int step = 0; step < split.tiles(); ++step) {
-    const Presence presence = loader.presence;
-    loader.land(step, stage);
-    loader.start(step + 1);
+  NO_UNROLL for (int step = 0; step < split.tiles();) {
+    UNROLL for (InFlight& tile : tiles) {
+      const Presence presence = tile.presence;
+      tile.land(stage, flags & (step < split.main_tiles ? kMainFnuz : kExtraFnuz));
+      tile.start(keys);
+      // Leaving the loop here would lose the compiler its count of the loads in flight.
+      if (step >= split.tiles()) continue;
 
-    Scores scores;
-    queries.multiply_keys(stage, scores);
-    add_up_waves(scores, shared.partial_scores[turn ^= 1]);
-    scale_scores(scores, args.scale * kLog2e);
-    if (__builtin_expect(!kSparse && !plain.hold(keys.first_key(step)), false)) {
-      options.hide_by_distance(arguments(), scores, keys.first_key(step));
+      Scores scores;
+      queries.multiply_keys(stage, scores);
+      add_up_waves(scores, shared.partial_scores[turn ^= 1]);
+      scale_scores(scores, scale);
+      const int first_key = (split.first_tile + step) * kTile;
+      if (__builtin_expect(!kSparse && !plain.hold(first_key), false)) {
+        options.hide_by_distance(arguments(), scores, first_key);
+      }
+      if (__builtin_expect(!presence.all(), false)) hide_absent(scores, presence);
+      Weights weights;
+      softmax.weigh(scores, output, weights);
+      output.add(stage, weights);
+      ++step;
     }
-    if (__builtin_expect(!presence.all(), false)) hide_absent(scores, presence);
-    Weights weights;
-    softmax.weigh(scores, output, weights);
-    output.add(stage, weights);
   }
 }
 
@@ -111,7 +113,7 @@ DEVICE void write_rows(const Args& args, const Request& request, const Split& sp
                        const RowTile& rows, int n, const Softmax& softmax, const Output& output) {
   const Normaliser normaliser(softmax.top(n), softmax.sum(n));
   if (own_row(n) >= rows.live_rows) return;
-  const RowWriter writer = writer_for(args, split, rows.row(args, request, own_row(n)), 0,
+  const RowWriter writer = writer_for(args, split, rows.row(args, request, opaque(own_row(n))), 0,
                                       normaliser.lse2, thread_id() < 16);
   const auto for_each_column = [&](auto write) {
     UNROLL for (int i = 0; i < 4 * Output::kSpans; ++i) {

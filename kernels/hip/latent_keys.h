@@ -21,82 +21,129 @@ using SliceStage = Stage<kSliceDims + kTailDims>;
 constexpr int kV4RecordBytes = 576, kV4ScaleBytes = 8;
 constexpr int kV32ScaleOffset = 512, kV32TailOffset = 528;
 
-// An entry of the page table or of an index list. Nothing waits for its load until it is read.
-struct Entry {
-  u32 low, high;
-};
-
 struct LatentKey {
   const char *record, *scales;  // zeros, if it is not present
   bool present;
 };
 
-// The tiles of a split, as steps: those of the main cache, then those of the extra one.
-class LatentKeys {
- public:
-  DEVICE LatentKeys(const Args& args, const Request& request, const Split& split)
-      : args_(args), request_(request), split_(split), table_(args, request, split) {}
+struct LatentCache {
+  const char* bytes;
+  u64 page_stride, token_stride;
 
-  DEVICE bool is_fnuz(int step) const {
-    return args_.flags & (in_extra(step) ? kExtraFnuz : kMainFnuz);
-  }
-
-  DEVICE int first_key(int step) const {
-    return kTile * (step + (in_extra(step) ? split_.first_extra_tile - split_.main_tiles
-                                           : split_.first_tile));
-  }
-
-  // Starts reading the page id or the slot of key `i` of a step.
-  DEVICE Entry look_up(int step, int i) const {
-    const u32 key = first_key(step) + i;
-    if constexpr (!kSparse) return {table_.look_up(key), 0};
-    const bool extra = in_extra(step), listed = is_listed(step, i);
-    const bool int64 = args_.flags & (extra ? kExtraIndicesInt64 : kMainIndicesInt64);
-    const char* list = index_address(extra ? args_.extra_indices : args_.main_indices,
-                                     extra ? request_.extra_origin : request_.origin, int64);
-    const char* entry = index_address(list, key, int64);
-    return {load<u32>(or_zeros(listed, entry)), load<u32>(or_zeros(listed & int64, entry + 4))};
-  }
-
-  DEVICE LatentKey locate(int step, int i, Entry entry) const {
-    const Args& a = args_;
-    if constexpr (!kSparse) {
-      const Place place = table_.locate(first_key(step) + i, entry.low);
-      return {place.in(a.k, 2 * a.k_page_stride, 2 * a.k_token_stride), nullptr, place.present};
-    }
-    const bool extra = in_extra(step);
-    const u32 page_size = extra ? a.extra_page_size : a.page_size;
-    const u32 slots = (extra ? a.extra_pages : a.pages) * page_size;
-    const u32 page = page_of(entry.low, extra ? a.extra_page_magic : a.page_magic,
-                             extra ? a.extra_page_shift : a.page_shift);
-    const Place place{page, entry.low - page * page_size,
-                      bool(is_listed(step, i) & (entry.high == 0) & (entry.low < slots))};
+  DEVICE LatentCache(const Args& args, bool extra) {
     constexpr int kElementBytes = kFormat == Format::kPlain ? 2 : 1;
-    const char* cache = extra ? a.extra : a.k;
-    const u64 page_stride = kElementBytes * (extra ? a.extra_page_stride : a.k_page_stride);
+    bytes = extra ? args.extra : args.k;
+    page_stride = kElementBytes * (extra ? args.extra_page_stride : args.k_page_stride);
+    token_stride = kElementBytes * (extra ? args.extra_token_stride : args.k_token_stride);
+  }
+
+  DEVICE LatentKey key_at(const Place& place, u32 page_size = 0) const {
     if constexpr (kFormat == Format::kV4) {
-      const char* scales = cache + u64{page_size} * kV4RecordBytes;
-      return {place.in(cache, page_stride, kV4RecordBytes),
-              place.in(scales, page_stride, kV4ScaleBytes), place.present};
+      const char* page = bytes + place.page * page_stride;
+      const char* scales = page + u64{page_size} * kV4RecordBytes;
+      return {or_zeros(place.present, page + u64{place.within} * kV4RecordBytes),
+              or_zeros(place.present, scales + u64{place.within} * kV4ScaleBytes), place.present};
     }
-    const u64 token_stride = kElementBytes * (extra ? a.extra_token_stride : a.k_token_stride);
-    const char* record = place.in(cache, page_stride, token_stride);
+    const char* record = place.in(bytes, page_stride, token_stride);
     return {record, record + kV32ScaleOffset, place.present};
+  }
+};
+
+// The two kinds of keys walk over the tiles of a split, and on past its end, where no key is
+// present. `next` gives the lane's keys of a tile, and starts reading where the next tile's lie.
+
+class PagedKeys {
+ public:
+  DEVICE PagedKeys(const Args& args, const Request& request, const Split& split)
+      : table_(args, request, split), cache_(args, false), first_key_(split.first_tile * kTile) {
+    look_up();
+  }
+
+  DEVICE void next(LatentKey (&keys)[kKeyGroups]) {
+    UNROLL for (int k = 0; k < kKeyGroups; ++k) {
+      keys[k] = cache_.key_at(table_.locate(first_key_ + loaded_key(k), entries_[k]));
+    }
+    first_key_ += kTile;
+    look_up();
   }
 
  private:
-  DEVICE bool in_extra(int step) const { return kSparse && step >= split_.main_tiles; }
-
-  DEVICE bool is_listed(int step, int i) const {
-    const int length = step >= split_.tiles() ? 0 : in_extra(step) ? request_.extra : request_.end;
-    return i < length - first_key(step);
+  DEVICE void look_up() {
+    UNROLL for (int k = 0; k < kKeyGroups; ++k) entries_[k] =
+        table_.look_up(first_key_ + loaded_key(k));
   }
 
-  const Args& args_;
+  PageTable table_;
+  LatentCache cache_;
+  int first_key_;
+  u32 entries_[kKeyGroups];
+};
+
+// The tiles of the main list, and then those of the extra one.
+class ListedKeys {
+ public:
+  DEVICE ListedKeys(const Args& args, const Request& request, const Split& split)
+      : request_(request), split_(split), cache_(args, false), paging_(Paging::of(args, false)) {
+    open_list(args, false);
+    look_up();
+  }
+
+  DEVICE void next(LatentKey (&keys)[kKeyGroups]) {
+    if (__builtin_expect(tile_++ == split_.main_tiles, false)) {
+      const Args& args = arguments();
+      cache_ = LatentCache(args, true), paging_ = Paging::of(args, true);
+    }
+    UNROLL for (int k = 0; k < kKeyGroups; ++k) {
+      const auto [slot, high, listed] = entries_[k];
+      const bool present = listed && high == 0 && slot < paging_.pages * paging_.size;
+      keys[k] = cache_.key_at({paging_.page_of(slot), paging_.within(slot), present}, paging_.size);
+    }
+    look_up();
+  }
+
+ private:
+  // An int32 or int64. Nothing waits for its load until it is read.
+  struct Entry {
+    u32 low, high;
+    bool listed;
+  };
+
+  DEVICE void open_list(const Args& args, bool extra) {
+    const int first = kTile * (extra ? split_.first_extra_tile : split_.first_tile);
+    const int tiles = extra ? split_.extra_tiles : split_.main_tiles;
+    int64_ = args.flags & (extra ? kExtraIndicesInt64 : kMainIndicesInt64);
+    list_ = index_address(extra ? args.extra_indices : args.main_indices,
+                          (extra ? request_.extra_origin : request_.origin) + first, int64_);
+    left_ = min((extra ? request_.extra : request_.end) - first, kTile * tiles);
+  }
+
+  DEVICE void look_up() {
+    if (__builtin_expect(tile_ == split_.main_tiles, false)) open_list(arguments(), true);
+    UNROLL for (int k = 0; k < kKeyGroups; ++k) {
+      const char* entry = index_address(list_, loaded_key(k), int64_);
+      const bool listed = loaded_key(k) < left_;
+      entries_[k] = {load<u32>(or_zeros(listed, entry)),
+                     load<u32>(or_zeros(listed && int64_, entry + 4)), listed};
+    }
+    list_ = index_address(list_, kTile, int64_);
+    left_ -= kTile;
+  }
+
   const Request& request_;
   const Split& split_;
-  PageTable table_;
+  LatentCache cache_;
+  Paging paging_;
+  const char* list_;
+  bool int64_;
+  int tile_ = 0, left_;
+  Entry entries_[kKeyGroups];
 };
+
+#if XSPLIT_SPARSE
+using LatentKeys = ListedKeys;
+#else
+using LatentKeys = PagedKeys;
+#endif
 
 // A wave's slice of one key group, on its way from the cache.
 class Slice {

@@ -7,8 +7,6 @@ DEVICE int clamp(int value, int low, int high) { return min(max(value, low), hig
 
 DEVICE int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
-DEVICE u32 page_of(u32 position, u32 magic, int shift) { return u64{magic} * position >> shift; }
-
 // The compiler's own 64-bit division is some 150 instructions at every use.
 DEVICE u64 divide(u64 n, u64 d) {
   if ((n | d) >> 32 == 0) return static_cast<u32>(n) / static_cast<u32>(d);

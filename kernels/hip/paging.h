@@ -14,11 +14,29 @@ struct Place {
   }
 };
 
+// How a cache divides into pages.
+struct Paging {
+  u32 pages, size, magic;
+  int shift;
+
+  DEVICE static Paging of(const Args& args, bool extra) {
+    if (!extra) return {u32(args.pages), u32(args.page_size), args.page_magic, args.page_shift};
+    return {u32(args.extra_pages), u32(args.extra_page_size), args.extra_page_magic,
+            args.extra_page_shift};
+  }
+
+  DEVICE u32 page_of(u32 position) const { return u64{magic} * position >> shift; }
+  DEVICE u32 within(u32 position) const { return position - page_of(position) * size; }
+};
+
 // The pages of one split's keys.
 class PageTable {
  public:
   DEVICE PageTable(const Args& args, const Request& request, const Split& split)
-      : args_(args), begin_(request.begin), own_page_(args.block_table ? 0 : request.index) {
+      : paging_(Paging::of(args, false)),
+        int64_(args.flags & kBlockTableInt64),
+        begin_(request.begin),
+        own_page_(args.block_table ? 0 : request.index) {
     int end = min(request.end, (split.first_tile + split.main_tiles) * kTile);
     i64 origin = request.index * args.table_stride;
     if (args.page_indptr) {
@@ -29,28 +47,24 @@ class PageTable {
     }
     keys_ = max(end - begin_, 0);
     listed_keys_ = args.block_table ? keys_ : 0;
-    entries_ = index_address(args.block_table, origin, args.flags & kBlockTableInt64);
+    entries_ = index_address(args.block_table, origin, int64_);
   }
 
   // Starts reading the table's entry for a position.
   DEVICE u32 look_up(u32 position) const {
-    const char* entry = index_address(entries_, number(position), args_.flags & kBlockTableInt64);
+    const char* entry = index_address(entries_, paging_.page_of(position), int64_);
     return load<u32>(or_zeros(position - begin_ < listed_keys_, entry));
   }
 
   DEVICE Place locate(u32 position, u32 entry) const {
     const u32 page = entry + own_page_;
-    return {page, position - number(position) * args_.page_size,
-            bool((position - begin_ < keys_) & (page < static_cast<u32>(args_.pages)))};
+    return {page, paging_.within(position), position - begin_ < keys_ && page < paging_.pages};
   }
 
  private:
-  DEVICE u32 number(u32 position) const {
-    return page_of(position, args_.page_magic, args_.page_shift);
-  }
-
-  const Args& args_;
+  Paging paging_;
   const char* entries_;
+  bool int64_;
   int begin_, own_page_;  // without a table, every entry reads as zero
   u32 keys_, listed_keys_;
 };

@@ -3,12 +3,11 @@
 
 #include "tiles.h"
 
-// `change` takes the row group, the key's number within the tile, and the score.
+// `change` takes the row group, how far the key is from the lane's first, and the score.
 DEVICE void for_each_score(Scores& scores, auto change) {
   UNROLL for (int n = 0; n < kRowGroups; ++n) {
     UNROLL for (int i = 0; i < 4 * kKeyGroups; ++i) {
-      scores[n][i / 4][i % 4] =
-          change(n, i / 4 * 16 + 4 * quarter() + i % 4, scores[n][i / 4][i % 4]);
+      scores[n][i / 4][i % 4] = change(n, i / 4 * 16 + i % 4, scores[n][i / 4][i % 4]);
     }
   }
 }
@@ -74,8 +73,8 @@ class RowOptions {
   }
 
   DEVICE void add_alibi(Scores& scores, int first_key) const {
-    for_each_score(scores, [&](int n, int i, float s) {
-      return fma(-slopes_[n], __builtin_fabsf(float(positions_[n] - first_key - i)), s);
+    for_each_distance(scores, first_key, [&](int n, int distance, float s) {
+      return fma(-slopes_[n], __builtin_fabsf(float(distance)), s);
     });
   }
 
@@ -84,12 +83,11 @@ class RowOptions {
     i64 origins[kRowGroups];
     UNROLL for (int n = 0; n < kRowGroups; ++n) {
       origins[n] =
-          rows.row(args, request, own_row(n))
+          rows.row(args, request, opaque(own_row(n)))
               .offset(args.bias_batch_stride, args.bias_token_stride, args.bias_head_stride);
     }
     const auto add = [&]<class T>(T) {
-      for_each_score(scores, [&](int n, int i, float s) {
-        const u32 distance = positions_[n] - first_key - i;
+      for_each_distance(scores, first_key, [&](int n, u32 distance, float s) {
         const char* bias = args.rel_bias + (origins[n] + distance) * sizeof(T);
         return fma(::load<T>(or_zeros(distance < u32(args.bias_extent), bias)), kLog2e, s);
       });
@@ -101,25 +99,32 @@ class RowOptions {
   DEVICE void hide_by_distance(const Args& args, Scores& scores, int first_key) const {
     const int nearest = args.flags & kCausal ? 0 : -__INT_MAX__;
     const int window = args.window ? args.window : __INT_MAX__;
-    for_each_score(scores, [&](int n, int i, float s) {
-      const int distance = positions_[n] - first_key - i;
+    for_each_distance(scores, first_key, [&](int, int distance, float s) {
       return distance >= nearest && distance < window ? s : -kInfinity;
     });
   }
 
   DEVICE void hide_by_tree(const Args& args, const Request& request, Scores& scores,
                            int first_key) const {
-    const int first_draft = request.end - request.q_len;
     const char* mask = args.draft_mask + request.index * args.mask_batch_stride;
-    for_each_score(scores, [&](int n, int i, float s) {
-      const u32 column = first_key + i - first_draft;
-      const char* row = mask + u32(positions_[n] - first_draft) * args.mask_row_stride;
+    for_each_distance(scores, first_key, [&](int n, int distance, float s) {
+      const u32 query = positions_[n] - (request.end - request.q_len), column = query - distance;
       const bool drafted = column < u32(request.q_len);
-      return ::load<u8>(or_zeros(drafted, row + column)) || !drafted ? s : -kInfinity;
+      const char* attends = mask + query * args.mask_row_stride + column;
+      return ::load<u8>(or_zeros(drafted, attends)) || !drafted ? s : -kInfinity;
     });
   }
 
  private:
+  // `change` takes the row group, the row's position less the key's, and the score.
+  DEVICE void for_each_distance(Scores& scores, int first_key, auto change) const {
+    int farthest[kRowGroups];
+    UNROLL for (int n = 0; n < kRowGroups; ++n) {
+      farthest[n] = opaque(positions_[n] - first_key - 4 * quarter());
+    }
+    for_each_score(scores, [&](int n, int i, float s) { return change(n, farthest[n] - i, s); });
+  }
+
   int positions_[kRowGroups];
   float slopes_[kRowGroups];
 };

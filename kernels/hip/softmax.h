@@ -9,15 +9,13 @@ class Softmax {
 
   // Turns scores into the B operand of the product with the values.
   DEVICE void weigh(const Scores& scores, auto& output, Weights& weights) {
-    float highest[kRowGroups];
-    bool rises = false;
+    u64 rises = 0;
     UNROLL for (int n = 0; n < kRowGroups; ++n) {
-      const float4 four = max(scores[n][0], scores[n][kKeyGroups - 1]);
-      highest[n] = max(max(max(four.x, four.y), four.z), four.w);
-      rises |= highest[n] > tops_[n];
+      UNROLL for (int i = 0; i < 4 * kKeyGroups; ++i) rises |=
+          ballot(scores[n][i / 4][i % 4] > tops_[n]);
     }
     // Rare after the first tiles, and skipping it changes no bit.
-    if (__builtin_expect(ballot(rises) != 0, false)) raise_tops(highest, output);
+    if (__builtin_expect(rises != 0, false)) raise_tops(scores, output);
     UNROLL for (int n = 0; n < kRowGroups; ++n) {
       UNROLL for (int k = 0; k < kKeyGroups; ++k) {
         float4 p = scores[n][k] - tops_[n];
@@ -37,9 +35,10 @@ class Softmax {
   }
 
  private:
-  DEVICE void raise_tops(const float (&highest)[kRowGroups], auto& output) {
+  DEVICE void raise_tops(const Scores& scores, auto& output) {
     UNROLL for (int n = 0; n < kRowGroups; ++n) {
-      float top = max(tops_[n], highest[n]);
+      float top = tops_[n];
+      UNROLL for (int i = 0; i < 4 * kKeyGroups; ++i) top = max(top, scores[n][i / 4][i % 4]);
       top = max(top, shuffle_xor(top, 16));
       top = max(top, shuffle_xor(top, 32));
       const float factor = fast_exp2(tops_[n] - top);

@@ -51,8 +51,8 @@ struct Stage {
   // The same from an fp8 cache. `widen` converts four bytes.
   DEVICE void put(int key_group, int load, u32x4 bytes, auto widen) {
     u32x4* to = &at<u32x4>(loaded_key(key_group), 64 * load + 16 * loaded_part());
-    to[0] = __builtin_shufflevector(widen(bytes.x), widen(bytes.y), 0, 1, 2, 3);
-    to[1] = __builtin_shufflevector(widen(bytes.z), widen(bytes.w), 0, 1, 2, 3);
+    to[0] = joined(widen(bytes.x), widen(bytes.y));
+    to[1] = joined(widen(bytes.z), widen(bytes.w));
   }
 };
 
@@ -131,8 +131,6 @@ class OutputTile {
   }
 
  private:
-  DEVICE static u32x4 joined(u32x2 a, u32x2 b) { return {a.x, a.y, b.x, b.y}; }
-
   // Four A operands, each one dim of the lane's four keys.
   DEVICE static void read_values(auto& stage, int key_group, int span, u32x2 (&values)[4]) {
     const int first_key = 16 * key_group + 4 * quarter(), lane = lane_id() % 16;

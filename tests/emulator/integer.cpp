@@ -1,4 +1,6 @@
 // The vector ALU's integer and bitwise opcodes.
+#include <limits>
+
 #include "lanewise.h"
 
 namespace {
@@ -25,14 +27,21 @@ void add_ordering(Opcodes& table, const std::string& type) {
       lanewise([](T a, T b, T c) { return max(min(a, b), min(max(a, b), c)); });
 }
 
-// An unsigned sum, which saturates under `clamp`.
-template <class T, class F>
+// A sum, which saturates under `clamp`.
+template <class T, bool kPacked = false, class F>
 Opcode sum(F) {
   return {[](Wave& wave, const Instruction& op) {
-    if (!op.clamp) return lanewise([](T a, T b) { return T(F{}(a, b)); }).run(wave, op);
+    using Limits = std::numeric_limits<T>;
+    const auto opcode = [](auto each) {
+      if constexpr (kPacked) return packed(each);
+      return lanewise(each);
+    };
+    if (!op.clamp) return opcode([](T a, T b) { return T(F{}(a, b)); }).run(wave, op);
     Instruction plain = op;
     plain.clamp = 0;
-    lanewise([](T a, T b) { return T(std::clamp<i64>(F{}(a, b), 0, T(-1))); }).run(wave, plain);
+    opcode([](T a, T b) {
+      return T(std::clamp<i64>(F{}(a, b), Limits::min(), Limits::max()));
+    }).run(wave, plain);
   }};
 }
 
@@ -106,8 +115,8 @@ void add_arithmetic(Opcodes& table) {
       lanewise([](i32 a, i32 b, i32 c) { return i32(signed_low24(a) * signed_low24(b) + c); });
   table["v_mad_u64_u32"] = {wide_multiply_add<u32, u64>};
   table["v_mad_i64_i32"] = {wide_multiply_add<i32, i64>};
-  table["v_pk_add_u16"] = packed([](u16 a, u16 b) { return a + b; });
-  table["v_pk_sub_u16"] = table["v_pk_sub_i16"] = packed([](u16 a, u16 b) { return a - b; });
+  table["v_pk_add_u16"] = sum<u16, true>(plus), table["v_pk_add_i16"] = sum<i16, true>(plus);
+  table["v_pk_sub_u16"] = sum<u16, true>(minus), table["v_pk_sub_i16"] = sum<i16, true>(minus);
   table["v_pk_mul_lo_u16"] = packed([](u16 a, u16 b) { return u32{a} * b; });
 }
 

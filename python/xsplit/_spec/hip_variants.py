@@ -1,6 +1,7 @@
 """The native kernels for AMD GPUs."""
 
 from collections.abc import Iterator
+from itertools import product
 
 from .cuda_variants import _FORMATS, _FP8, _HALVES, _LATENT_KEYS
 from .targets import KIB, Target
@@ -15,28 +16,32 @@ def _tile(target: Target, wave_dims: int) -> int:
     return 32 if wave_dims <= 64 or target.sm_shared_bytes > 64 * KIB else 16
 
 
+def _decode_blocks(tile: int, dims: int, rows: int, fp8: bool) -> int:
+    """As many as keep 32 KiB or more of loads in flight on a CU, with registers to spare."""
+    if dims == 256 or (not fp8 and rows * tile * dims > _MOST_OUTPUTS * 16):
+        return 1
+    return 3 if fp8 and rows == 16 and tile * dims <= 2048 else 2
+
+
 def _decode(target: Target) -> Iterator[Variant]:
-    for dtype, query in _HALVES.items():
+    for (dtype, query), dims in product(_HALVES.items(), (64, 128, 256)):
+        tile = _tile(target, dims)
         for cache, element in ({dtype: query} | _FP8).items():
-            for dims in (64, 128, 256):
-                types = dtype if cache == dtype else f"{dtype}_{cache.removeprefix('float8_')}"
-                family = f"decode_{types}_d{dims}"
-                for rows in (16, 32):
-                    if rows * dims <= _MOST_OUTPUTS:
-                        yield Variant(
-                            f"{family}_r{rows}",
-                            "hip",
-                            "decode.hip",
-                            threads=_THREADS,
-                            blocks_per_sm=1
-                            if dims == 256 or (rows * dims == 4096 and target.arch == "gfx950")
-                            else 2,
-                            defines={"QUERY": query, "CACHE": element, "DIMS": dims, "SPARSE": 0},
-                            serves=(KernelKey("decode", dtype, cache, dims, dims),),
-                            rows=rows,
-                            tile=_tile(target, dims),
-                            family=family,
-                        )
+            types = f"{dtype}_{cache.removeprefix('float8_')}" if cache in _FP8 else dtype
+            family = f"decode_{types}_d{dims}"
+            for rows in (16, 32) if 32 * dims <= _MOST_OUTPUTS else (16,):
+                yield Variant(
+                    f"{family}_r{rows}",
+                    "hip",
+                    "decode.hip",
+                    threads=_THREADS,
+                    blocks_per_sm=_decode_blocks(tile, dims, rows, cache in _FP8),
+                    defines={"QUERY": query, "CACHE": element, "DIMS": dims, "SPARSE": 0},
+                    serves=(KernelKey("decode", dtype, cache, dims, dims),),
+                    rows=rows,
+                    tile=tile,
+                    family=family,
+                )
 
 
 def _latent(target: Target) -> Iterator[Variant]:
