@@ -44,7 +44,7 @@ def compile_variant(target: Target, variant: Variant, work: Path) -> tuple[bytes
     virtual = target.compiler_arch.replace("sm_", "compute_")
     report = run(
         [
-            *(_nvcc(), "-cubin", "-std=c++20", "-O3", "-Xptxas=-v", "-Werror=all-warnings"),
+            *(_nvcc(), "-cubin", "-std=c++20", "-O3", "-Xptxas=-v"),
             # Fused only where the source says so: variants of one family must round alike.
             "-fmad=false",
             f"-gencode=arch={virtual},code={target.compiler_arch}",

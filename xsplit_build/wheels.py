@@ -51,8 +51,10 @@ def _call(command: Sequence[str | Path]) -> None:
     jobs = {"CMAKE_BUILD_PARALLEL_LEVEL": str(os.cpu_count())}
     try:
         subprocess.run(command, check=True, env=jobs | dict(os.environ) | {"PATH": path})
-    except (OSError, subprocess.CalledProcessError) as error:
+    except OSError as error:
         raise BuildError(f"{error}. The build needs `pip install --group build`.") from error
+    except subprocess.CalledProcessError as error:
+        raise BuildError("the build failed; its first error is above") from error
 
 
 def require_compilers(target: Target, only: str = "") -> None:

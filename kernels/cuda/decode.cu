@@ -23,56 +23,59 @@ constexpr int kRowGroups = kRows / 8;
 constexpr int kPitch = kDims * kElementBytes + 16;  // the padding spreads ldmatrix over the banks
 constexpr int kStageBytes = 2 * kWarpKeys * kPitch;  // keys, then values
 constexpr int kOutputPitch = kDims + 4;
-static_assert(kTile == kWarps * kWarpKeys && kRows % 8 == 0 && kRows <= 32 && kStages >= 2);
+static_assert(kTile == kWarps * kWarpKeys && kRows % 8 == 0 && kRowGroups <= kWarps && kStages >= 2);
 
 struct alignas(16) WarpShared {
   union {
     char ring[kStages * kStageBytes];
     float outputs[kRows * kOutputPitch];
   };
-  RowOptions options[kRows];
-  float scales[kRows], tops[kRows], sums[kRows];
+  float tops[kRows], sums[kRows];
 };
 
 struct Shared {
   WarpShared warps[kWarps];
+  uint2 queries[kRowGroups][kDims / 16][32];  // each lane's part of a QueryTile
+  RowOptions options[kRows];
+  float scales[kRows];
 };
 
 using Scores = float[kRowGroups][4];
-using Queries = QueryTile<kDims>[kRowGroups];
 using Output = OutputTile<kDims, kRowGroups>;
 
 // Brings a warp's keys and values into its ring. Lanes 0-15 each find a key, 16-31 its value.
 class Loader {
  public:
-  DEVICE Loader(const Args& args, const Request& request, int kv_head, int first_key, int steps)
-      : args_(args), request_(request), kv_head_(kv_head), first_key_(first_key), steps_(steps) {}
-
-  DEVICE Index look_up(int step) const {
-    const int key = own_key(step);
-    return look_up_page(args_, request_, key, step < steps_ && is_attended(args_, request_, key));
+  DEVICE Loader(const Args& args, const Request& request, const Split& split, int kv_head,
+                int first_key)
+      : args_(args), request_(request), table_(args, request, split),
+        own_key_(first_key + lane_id() % kWarpKeys), steps_(split.main_tiles) {
+    const bool is_key = lane_id() < kWarpKeys;
+    const long long head_stride = is_key ? args.k_head_stride : args.v_head_stride;
+    head_ = (is_key ? args.k : args.v) + kv_head * head_stride * kElementBytes;
+    page_stride_ = (is_key ? args.k_page_stride : args.v_page_stride) * kElementBytes;
+    token_stride_ = (is_key ? args.k_token_stride : args.v_token_stride) * kElementBytes;
   }
 
-  DEVICE void copy(int step, Index page, uint32_t stage) const {
+  DEVICE int look_up(int step) const { return table_.look_up(args_, own_key_ + step * kTile); }
+
+  DEVICE void copy(int step, int page, uint32_t stage) const {
     if (step < steps_) {
-      const bool is_key = lane_id() < kWarpKeys;
-      const char* head = is_key ? args_.k + kv_head_ * args_.k_head_stride * kElementBytes
-                                : args_.v + kv_head_ * args_.v_head_stride * kElementBytes;
-      const char* row = key_address(
-          args_, head, (is_key ? args_.k_page_stride : args_.v_page_stride) * kElementBytes,
-          (is_key ? args_.k_token_stride : args_.v_token_stride) * kElementBytes, page,
-          own_key(step));
+      const int key = own_key_ + step * kTile;
+      if (args_.draft_mask && is_unused_draft(args_, request_, key)) page = kNoPage;
+      const Source row = locate_key(args_, head_, page_stride_, token_stride_, page, key);
       copy_rows<kDims * kElementBytes, kPitch>(stage, row, 0, args_.flags & kUnaligned);
     }
     commit_copies();
   }
 
  private:
-  DEVICE int own_key(int step) const { return first_key_ + step * kTile + lane_id() % kWarpKeys; }
-
   const Args& args_;
   const Request& request_;
-  int kv_head_, first_key_, steps_;
+  PageTable table_;
+  const char* head_;
+  uint64_t page_stride_, token_stride_;
+  int own_key_, steps_;
 };
 
 // The running softmax of the lane's rows. Each lane sums only its own keys until the end.
@@ -138,7 +141,7 @@ struct Softmax {
   }
 };
 
-DEVICE void apply_options(const Args& args, const Request& request, const WarpShared& own,
+DEVICE void apply_options(const Args& args, const Request& request, const Shared& shared,
                           int first_key, Scores& scores) {
   const auto for_each_score = [&](auto change) {
 #pragma unroll
@@ -148,52 +151,69 @@ DEVICE void apply_options(const Args& args, const Request& request, const WarpSh
       scores[i / 4][i % 4] = change(r, key, scores[i / 4][i % 4]);
     }
   };
-  for_each_score([&](int r, int, float s) { return s * own.scales[r]; });
+  for_each_score([&](int r, int, float s) { return s * shared.scales[r]; });
   if (args.softcap != 0) for_each_score([&](int, int, float s) { return capped(args, s); });
   if (args.alibi_slopes) {
-    for_each_score([&](int r, int key, float s) { return with_alibi(own.options[r], key, s); });
+    for_each_score([&](int r, int key, float s) { return with_alibi(shared.options[r], key, s); });
   }
   if (!PlainKeys(args, request).hold(first_key, kWarpKeys)) {
     for_each_score([&](int r, int key, float s) {
-      return masked_and_biased(args, request, own.options[r], key, s);
+      return masked_and_biased(args, request, shared.options[r], key, s);
     });
   }
 }
 
-// Each warp's share of one split, left in its shared memory.
-DEVICE void attend(const Args& args, const Request& request, const Split& split,
-                   const RowTile& rows, int warp, WarpShared& own) {
-  const int first_key = split.first_tile * kTile + warp * kWarpKeys, steps = split.main_tiles;
-  const uint32_t ring = shared_address(own.ring);
-  const Loader loader(args, request, rows.kv_head, first_key, steps);
-
-  // Start every read that depends only on the schedule before waiting for any.
-  Index pages[kStages];
-#pragma unroll
-  for (int step = 0; step < kStages; ++step) pages[step] = loader.look_up(step);
-  Index next_page = loader.look_up(kStages);
-  // Spare rows repeat the last live one, and are never written.
-  const int last_row = rows.live_rows(args, request) - 1;
-  Queries queries;
-  Row own_rows[kRowGroups];
-#pragma unroll
-  for (int n = 0; n < kRowGroups; ++n) {
-    own_rows[n] = rows.row(args, request, min(8 * n + lane_id() / 4, last_row));
-    queries[n].load(own_rows[n].query(args), 0, kFp8);
+// Eight rows of q on their way to shared memory. Spare rows repeat the last, and are never written.
+class QueryGroup {
+ public:
+  DEVICE void load(const Args& args, const Request& request, const RowTile& rows, int n) {
+    row_ = rows.row(args, request, min(8 * n + lane_id() / 4, rows.live_rows(args, request) - 1));
+    tile_.load(row_.query(args), 0, kFp8);
+    k_scale_ = load_scale(args.k_scales, rows.kv_head * args.k_scale_stride);
   }
-  const float k_scale = load_scale(args.k_scales, rows.kv_head * args.k_scale_stride);
-#pragma unroll
-  for (int step = 0; step < kStages; ++step) loader.copy(step, pages[step], ring + step * kStageBytes);
 
+  DEVICE void store(const Args& args, const Request& request, int n, Shared& shared) {
+    float scale = args.scale * k_scale_ * kLog2e;
+    if constexpr (kFp8) scale *= tile_.rescale_to_float16(args);
 #pragma unroll
-  for (int n = 0; n < kRowGroups; ++n) {
-    float scale = args.scale * k_scale * kLog2e;
-    if constexpr (kFp8) scale *= queries[n].rescale_to_float16(args);
+    for (int i = 0; i < kDims / 16; ++i) shared.queries[n][i][lane_id()] = tile_.steps[i];
     if (lane_id() % 4 == 0) {
-      own.scales[8 * n + lane_id() / 4] = scale;
-      own.options[8 * n + lane_id() / 4] = RowOptions::load(args, request, own_rows[n]);
+      shared.scales[8 * n + lane_id() / 4] = scale;
+      shared.options[8 * n + lane_id() / 4] = RowOptions::load(args, request, row_);
     }
   }
+
+ private:
+  Row row_;
+  QueryTile<kDims> tile_;
+  float k_scale_;
+};
+
+// Each warp's share of one split, left in its shared memory.
+DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Request& request, const Split& split,
+                   const RowTile& rows, int warp, Shared& shared) {
+  WarpShared& own = shared.warps[warp];
+  const int first_key = split.first_tile * kTile + warp * kWarpKeys, steps = split.main_tiles;
+  const uint32_t ring = shared_address(own.ring);
+  const Loader loader(args, request, split, rows.kv_head, first_key);
+
+  // Start every read that depends only on the schedule before waiting for any.
+  int pages[kStages + 1];
+#pragma unroll
+  for (int step = 0; step <= kStages; ++step) pages[step] = loader.look_up(step);
+  QueryGroup group;
+  if (warp < kRowGroups) group.load(args, request, rows, warp);
+#pragma unroll 1
+  for (int step = 0; step < kStages; ++step) {
+    loader.copy(step, pages[0], ring + step * kStageBytes);
+#pragma unroll
+    for (int i = 0; i < kStages; ++i) pages[i] = pages[i + 1];
+  }
+  int next_page = pages[0];
+
+  if (warp == kWarps - 1) record_splits(args, schedule, request, split);
+  if (warp < kRowGroups) group.store(args, request, warp, shared);
+  __syncthreads();
 
   Softmax softmax;
   Output output;
@@ -202,11 +222,12 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
   for (int step = 0; step < steps; ++step) {
     wait_for_copies<kStages - 1>();
     __syncwarp();
-    const uint32_t keys = stage + matrix_offset<kPitch>(), values = keys + kWarpKeys * kPitch;
+    const uint32_t keys = stage + keys_offset<kPitch>();
+    const uint32_t values = stage + kWarpKeys * kPitch + values_offset<kPitch>();
 
     Scores scores = {};
-    multiply_keys<kCache>(scores, keys, queries);
-    apply_options(args, request, own, first_key + step * kTile, scores);
+    multiply_keys<kCache, kDims>(scores, keys, [&](int n, int i) { return shared.queries[n][i][lane_id()]; });
+    apply_options(args, request, shared, first_key + step * kTile, scores);
     uint2 weights[kRowGroups];
     softmax.weigh(scores, output, weights);
     if constexpr (kFp8) {
@@ -276,8 +297,7 @@ KERNEL {
   Split split;
   while (schedule.next(args, request, split)) {
     if (rows.live_rows(args, request) <= 0) continue;
-    attend(args, request, split, rows, warp, shared.warps[warp]);
-    if (warp == kWarps - 1) record_splits(args, request, split);
+    attend(args, schedule, request, split, rows, warp, shared);
     __syncthreads();
     merge_warps(args, request, split, rows, shared);
     __syncthreads();

@@ -73,9 +73,9 @@ struct Slice {
       const uint32_t word = stage + lane_id() * kPitch + kScalesOffset + 4 * warp;
       const char* scales = key.scales + 4 * (kFormat == Format::kV4 ? warp / 2 : warp);
       if (unaligned) {
-        copy_row_unaligned(word, scales, 4, key.record);
+        copy_row_unaligned(word, scales, 4, key.record.present);
       } else {
-        copy_async<4>(word, scales, key.record);
+        copy_async<4>(word, scales, key.record.present);
       }
     } else {
       copy_rows<2 * kSliceDims, kPitch>(stage + first, key.record, first, unaligned);
@@ -114,7 +114,7 @@ struct Queries {
 template <Element kFp8>
 DEVICE void add_fp8_scores(Scores& scores, const char* stage, Slice slice, int part,
                            const Queries& queries) {
-  const uint32_t keys = shared_address(stage) + matrix_offset<kPitch>() + slice.first_dim(part);
+  const uint32_t keys = shared_address(stage) + keys_offset<kPitch>() + slice.first_dim(part);
 #pragma unroll
   for (int m = 0; m < kKeyGroups; ++m) {
     float raw[kRowGroups][4] = {};
@@ -136,7 +136,7 @@ DEVICE void score_slice(const char* stage, Slice slice, const Queries& queries, 
                         float* shares) {
   Scores scores = {};
   const auto add_wide_scores = [&](int dim, const auto& tiles) {
-    const uint32_t keys = shared_address(stage) + matrix_offset<kPitch>() + record_offset(dim);
+    const uint32_t keys = shared_address(stage) + keys_offset<kPitch>() + record_offset(dim);
 #pragma unroll
     for (int m = 0; m < kKeyGroups; ++m) multiply_keys<kWide>(scores[m], keys + 16 * m * kPitch, tiles);
   };
@@ -224,7 +224,7 @@ DEVICE void add_values(Output& output, const Shared& shared, const char* stage, 
         for (int n = 0; n < kRowGroups; ++n) {
           weights[n] = {weights_of(n, 16 * m + pair), weights_of(n, 16 * m + pair + 8)};
         }
-        const uint32_t values = shared_address(stage) + matrix_offset<kPitch>() + 16 * m * kPitch +
+        const uint32_t values = shared_address(stage) + values_offset<kPitch>() + 16 * m * kPitch +
                                 record_offset(slice.first_dim(part));
         if constexpr (kFp8) {
           output[part].add_fp8<kWide>(values, weights, ValuesAsBfloat16{fnuz});
@@ -237,13 +237,13 @@ DEVICE void add_values(Output& output, const Shared& shared, const char* stage, 
   }
 }
 
-DEVICE void attend(const Args& args, const Request& request, const Split& split,
+DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Request& request, const Split& split,
                    const RowTile& rows, Slice slice, Shared& shared) {
   const LatentKeys keys(args, request, split);
-  const auto copy = [&](int step, Index found, int slot) {
+  const auto copy = [&](int step, WideIndex found, int slot) {
     if (step < split.tiles()) {
       const LatentKey key = keys.locate(step, lane_id(), found);
-      const uint32_t present = __ballot_sync(kAllLanes, key.record != nullptr);
+      const uint32_t present = __ballot_sync(kAllLanes, key.record.present);
       if (lane_id() == 0) shared.present[slice.warp][slot] = present;
       slice.copy(shared_address(shared.ring) + slot * kStageBytes, key, args.flags & kUnaligned);
     }
@@ -251,10 +251,9 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
   };
 
   // Start every read that depends only on the schedule before waiting for any.
-  Index found[kStages];
+  WideIndex found[kStages + 1];
 #pragma unroll
-  for (int step = 0; step < kStages; ++step) found[step] = keys.look_up(step, lane_id());
-  Index next_found = keys.look_up(kStages, lane_id());
+  for (int step = 0; step <= kStages; ++step) found[step] = keys.look_up(step, lane_id());
   // Spare rows repeat the last live one, and are never written.
   const int last_row = rows.live_rows(args, request) - 1, r = threadIdx.x / kRowThreads;
   Queries queries;
@@ -263,8 +262,14 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
     const Row row = rows.row(args, request, min(8 * n + lane_id() / 4, last_row));
     queries.load(n, row.query(args), slice);
   }
+#pragma unroll 1
+  for (int step = 0; step < kStages; ++step) {
+    copy(step, found[0], step);
 #pragma unroll
-  for (int step = 0; step < kStages; ++step) copy(step, found[step], step);
+    for (int i = 0; i < kStages; ++i) found[i] = found[i + 1];
+  }
+  WideIndex next_found = found[0];
+  if (slice.warp == kWarps - 1) record_splits(args, schedule, request, split);
   const Row own_row = rows.row(args, request, min(r, last_row));
   const RowExtras extras(args, own_row.head, 0);
   if constexpr (kPacked) queries.prepare_for_fp8(args, slice);
@@ -337,7 +342,6 @@ KERNEL {
   Split split;
   while (schedule.next(args, request, split)) {
     if (rows.live_rows(args, request) <= 0) continue;
-    if (slice.warp == kWarps - 1) record_splits(args, request, split);
-    attend(args, request, split, rows, slice, shared);
+    attend(args, schedule, request, split, rows, slice, shared);
   }
 }

@@ -26,7 +26,7 @@ DEVICE constexpr int record_offset(int dim) {
 DEVICE float power_of_two(uint32_t exponent) { return __uint_as_float(max(exponent << 23, 1u << 22)); }
 
 struct LatentKey {
-  const char* record;  // null for a key that is skipped
+  Source record;
   const char* scales;
 };
 
@@ -34,7 +34,7 @@ struct LatentKey {
 class LatentKeys {
  public:
   DEVICE LatentKeys(const Args& args, const Request& request, const Split& split)
-      : args_(args), request_(request), split_(split) {}
+      : args_(args), request_(request), split_(split), table_(args, request, split) {}
 
   DEVICE bool in_extra(int step) const { return kSparse && step >= split_.main_tiles; }
   DEVICE bool is_fnuz(int step) const {
@@ -47,48 +47,44 @@ class LatentKeys {
   }
 
   // Starts reading the page id or the slot of key `i` of a step.
-  DEVICE Index look_up(int step, int i) const {
+  DEVICE WideIndex look_up(int step, int i) const {
     const int key = first_key(step) + i;
+    if constexpr (!kSparse) return {table_.look_up(args_, key), 0};
     const bool extra = in_extra(step);
-    const bool wanted = step < split_.tiles() && key < (extra ? request_.extra : request_.end);
-    if constexpr (!kSparse) return look_up_page(args_, request_, key, wanted);
-    if (!wanted) return {};
-    return Index::load(extra ? args_.extra_indices : args_.main_indices,
-                       (extra ? request_.extra_origin : request_.origin) + key, is_int64(extra));
+    if (step >= split_.tiles() || key >= (extra ? request_.extra : request_.end)) return {};
+    return WideIndex::load(extra ? args_.extra_indices : args_.main_indices,
+                           (extra ? request_.extra_origin : request_.origin) + key,
+                           args_.flags & (extra ? kExtraIndicesInt64 : kMainIndicesInt64));
   }
 
-  DEVICE LatentKey locate(int step, int i, Index found) const {
-    if constexpr (!kSparse) {
-      return {key_address(args_, args_.k, 2 * args_.k_page_stride, 2 * args_.k_token_stride, found,
-                          first_key(step) + i)};
-    }
+  DEVICE LatentKey locate(int step, int i, WideIndex found) const {
     const Args& a = args_;
+    if constexpr (!kSparse) {
+      return {locate_key(a, a.k, 2 * a.k_page_stride, 2 * a.k_token_stride, found.low,
+                         first_key(step) + i)};
+    }
     const bool extra = in_extra(step);
     const unsigned page_size = extra ? a.extra_page_size : a.page_size;
-    const uint64_t slot = found.value(is_int64(extra));
-    if (slot >= (extra ? a.extra_pages : a.pages) * page_size) return {};
-    const unsigned page = page_of(slot, extra ? a.extra_page_magic : a.page_magic,
+    const bool present = found.is_below((extra ? a.extra_pages : a.pages) * page_size);
+    const unsigned page = page_of(found.low, extra ? a.extra_page_magic : a.page_magic,
                                   extra ? a.extra_page_shift : a.page_shift);
-    const unsigned within = static_cast<unsigned>(slot) - page * page_size;
+    const unsigned within = found.low - page * page_size;
     constexpr int kUnit = kFormat == Format::kPlain ? 2 : 1;
     const char* base =
         (extra ? a.extra : a.k) + page * (extra ? a.extra_page_stride : a.k_page_stride) * kUnit;
     if constexpr (kFormat == Format::kV4) {
-      return {base + uint64_t{within} * kRecordBytes,
+      return {{base + uint64_t{within} * kRecordBytes, present},
               base + uint64_t{page_size} * kRecordBytes + uint64_t{within} * kV4ScaleBytes};
     }
     const char* record = base + within * (extra ? a.extra_token_stride : a.k_token_stride) * kUnit;
-    return {record, record + kFp8Dims};
+    return {{record, present}, record + kFp8Dims};
   }
 
  private:
-  DEVICE bool is_int64(bool extra) const {
-    return args_.flags & (extra ? kExtraIndicesInt64 : kMainIndicesInt64);
-  }
-
   const Args& args_;
   const Request& request_;
   const Split& split_;
+  PageTable table_;
 };
 
 // How many of a request's keys a row of `mla_decode` sees.

@@ -15,27 +15,34 @@ DEVICE int page_of(int position, unsigned magic, int shift) {
   return (uint64_t{magic} * static_cast<unsigned>(position)) >> shift;
 }
 
-// An index as loaded. Nothing waits for the load until value() is called.
-struct Index {
+// Exact for n < 2^21, at a third of the latency of an integer division.
+DEVICE int divide_small(int n, int d) { return (n + 0.5f) * fast_reciprocal(d); }
+
+DEVICE uint64_t divide(uint64_t n, uint64_t d) {
+  return (n | d) < 1 << 21 ? divide_small(n, d) : n / d;
+}
+
+// The low word of an int32 or int64. Every valid length, bound and page id fits in it.
+DEVICE int load_index(const char* tensor, unsigned i, bool int64) {
+  return *reinterpret_cast<const int*>(tensor + uint64_t{i} * (int64 ? 8u : 4u));
+}
+
+DEVICE int load_clamped(const char* tensor, unsigned i, bool int64, int most) {
+  return clamp(load_index(tensor, i, int64), 0, most);
+}
+
+// A whole int32 or int64, for values that mean something however large they are.
+// Nothing waits for the load until it is read.
+struct WideIndex {
   int low = -1, high = -1;
 
-  DEVICE static Index load(const char* tensor, long long i, bool int64) {
+  DEVICE static WideIndex load(const char* tensor, long long i, bool int64) {
     const int* words = reinterpret_cast<const int*>(tensor) + (i << int64);
-    return {words[0], words[int64]};
+    return {words[0], int64 ? words[1] : 0};
   }
 
-  DEVICE long long value(bool int64) const {
-    return int64 ? static_cast<long long>(high) << 32 | static_cast<unsigned>(low) : low;
-  }
+  DEVICE bool is_below(unsigned limit) const { return high == 0 && static_cast<unsigned>(low) < limit; }
 };
-
-DEVICE long long load_index(const char* tensor, long long i, bool int64) {
-  return Index::load(tensor, i, int64).value(int64);
-}
-
-DEVICE int load_clamped(const char* tensor, long long i, bool int64, int most) {
-  return clamp<long long>(load_index(tensor, i, int64), 0, most);
-}
 
 DEVICE float query_to_float(const Args& args, uint16_t bits) {
   return args.flags & kQBfloat16 ? __uint_as_float(bits << 16) : float16_to_float(bits);
@@ -50,6 +57,12 @@ DEVICE float load_float(const Args& args, const char* tensor, long long i, int f
 DEVICE float load_scale(const char* scales, int i) {
   return scales ? reinterpret_cast<const float*>(scales)[i] : 1.0f;
 }
+
+// Where a key's bytes lie. One that is not present is never read, and counts as zeros.
+struct Source {
+  const char* bytes;
+  bool present;
+};
 
 // One head of one query token.
 struct Row {

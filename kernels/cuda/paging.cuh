@@ -3,20 +3,45 @@
 
 #include "schedule.cuh"
 
-// Starts reading the page id of a position. A key that is not `wanted` gets none.
-DEVICE Index look_up_page(const Args& args, const Request& request, int position, bool wanted) {
-  if (!args.block_table) return wanted ? Index{request.index, 0} : Index{};
-  const long long entry = request.origin + page_of(position, args.page_magic, args.page_shift);
-  // A row of a 2-D table is bounded by max_keys; a flat table's origin is the caller's word.
-  if (!wanted || (args.page_indptr && static_cast<uint64_t>(entry) >= args.table_width)) return {};
-  return Index::load(args.block_table, entry, args.flags & kBlockTableInt64);
-}
+constexpr int kNoPage = -1;
 
-// Null if there is no such page. Strides are in bytes.
-DEVICE const char* key_address(const Args& args, const char* cache, long long page_stride,
-                               long long token_stride, Index page, int position) {
-  const uint64_t id = page.value(args.flags & kBlockTableInt64);
+// The pages of one split's keys.
+class PageTable {
+ public:
+  DEVICE PageTable(const Args& args, const Request& request, const Split& split)
+      : request_(request.index), begin_(request.begin) {
+    int end = min(request.end, (split.first_tile + split.main_tiles) * kTile);
+    long long origin = request.index * args.table_stride;
+    if (args.page_indptr) {
+      // A row of a 2-D table is bounded by max_keys; here the origin is the caller's word.
+      origin = load_clamped(args.page_indptr, request.index, args.flags & kPageIndptrInt64,
+                            args.table_width);
+      end = min((args.table_width - origin) * args.page_size, static_cast<long long>(end));
+    }
+    keys_ = max(end - begin_, 0);
+    entries_ = args.block_table + origin * (args.flags & kBlockTableInt64 ? 8 : 4);
+  }
+
+  // Starts reading the page id of a position.
+  DEVICE int look_up(const Args& args, int position) const {
+    const bool wanted = static_cast<unsigned>(position - begin_) < keys_;
+    int page = wanted ? request_ : kNoPage;
+    if (wanted && args.block_table) {
+      page = load_index(entries_, page_of(position, args.page_magic, args.page_shift),
+                        args.flags & kBlockTableInt64);
+    }
+    return page;
+  }
+
+ private:
+  const char* entries_;
+  int request_, begin_;
+  unsigned keys_;
+};
+
+// Strides are in bytes.
+DEVICE Source locate_key(const Args& args, const char* cache, uint64_t page_stride,
+                         uint64_t token_stride, unsigned page, int position) {
   const unsigned within = position - page_of(position, args.page_magic, args.page_shift) * args.page_size;
-  return id < args.pages ? cache + static_cast<unsigned>(id) * page_stride + within * token_stride
-                         : nullptr;
+  return {cache + page * page_stride + within * token_stride, page < args.pages};
 }

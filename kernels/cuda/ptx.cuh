@@ -51,12 +51,16 @@ DEVICE float fast_reciprocal(float x) {
 template <int kBytes>
 DEVICE void copy_async(uint32_t to, const char* from, bool present) {
   static_assert(kBytes == 4 || kBytes == 16);
-  const int bytes = present ? kBytes : 0;
+#define XSPLIT_COPY(cache, bytes)                                                      \
+  asm volatile("{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async." cache          \
+               ".shared.global [%0], [%1], " bytes ", absent;}" ::"r"(to), "l"(from), \
+               "r"(static_cast<unsigned>(present)))
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+    XSPLIT_COPY("cg", "16");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes));
+    XSPLIT_COPY("ca", "4");
   }
+#undef XSPLIT_COPY
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -13,18 +13,17 @@ struct List {
   int length;
 
   DEVICE static List load(int row, const char* lengths, bool lengths_int64, const char* indptr,
-                          bool indptr_int64, long long stride, long long width, int most) {
+                          bool indptr_int64, long long stride, int width, int most) {
     if (!indptr) return {row * stride, lengths ? load_clamped(lengths, row, lengths_int64, most) : most};
-    const long long begin = clamp(load_index(indptr, row, indptr_int64), 0ll, width);
-    const long long end = clamp(load_index(indptr, row + 1, indptr_int64), begin, width);
-    return {begin, static_cast<int>(min(end - begin, static_cast<long long>(most)))};
+    const int begin = load_clamped(indptr, row, indptr_int64, width);
+    return {begin, clamp(load_clamped(indptr, row + 1, indptr_int64, width) - begin, 0, most)};
   }
 };
 
 struct Request {
   int index, first_token, q_len;
   int begin, end, extra;  // the keys that some query sees, and the length of the extra list
-  long long origin, extra_origin;  // its first entry in the block table, or in each list
+  long long origin, extra_origin;  // its first entry in each index list
 
   template <bool kSparse>
   DEVICE static Request load(const Args& args, int index) {
@@ -40,8 +39,6 @@ struct Request {
     }
     Request r{index, index * args.max_q_len, args.max_q_len};
     r.end = load_clamped(args.seq_lens, index, flags & kSeqLensInt64, args.max_keys);
-    r.origin = index * args.table_stride;
-    if (args.page_indptr) r.origin = load_index(args.page_indptr, index, flags & kPageIndptrInt64);
     if (args.cu_seqlens_q) {
       const bool int64 = flags & kCuSeqlensQInt64;
       r.first_token = load_clamped(args.cu_seqlens_q, index, int64, args.tokens);
@@ -49,7 +46,9 @@ struct Request {
       r.q_len = clamp(next - r.first_token, 0, args.max_q_len);
     }
     if (args.seq_starts) {
-      r.begin = load_clamped(args.seq_starts, index, flags & kSeqStartsInt64, args.max_keys);
+      const bool int64 = flags & kSeqStartsInt64;
+      const WideIndex start = WideIndex::load(args.seq_starts, index, int64);
+      r.begin = start.is_below(r.end) ? start.low : (int64 ? start.high : start.low) < 0 ? 0 : r.end;
     }
     if (args.window) r.begin = max(r.begin, r.end - r.q_len + 1 - args.window);
     if (r.q_len == 0 || r.begin >= r.end) r.begin = r.end = 0;
@@ -67,7 +66,8 @@ struct RowTile {
   int kv_head, first_row;
 
   DEVICE explicit RowTile(const Args& args)
-      : kv_head(blockIdx.x / args.row_tiles), first_row(blockIdx.x % args.row_tiles * kRows) {}
+      : kv_head(blockIdx.x / args.row_tiles),
+        first_row((blockIdx.x - kv_head * args.row_tiles) * kRows) {}
 
   DEVICE int live_rows(const Args& args, const Request& request) const {
     return min(kRows, request.q_len * args.group - first_row);
@@ -82,11 +82,12 @@ struct RowTile {
 };
 
 struct Split {
-  int number, first_number, end_number;  // this split, among those of its request
+  int number;
+  bool first, last;  // among the splits of its request
   int first_tile, main_tiles, first_extra_tile, extra_tiles;
 
   DEVICE int tiles() const { return main_tiles + extra_tiles; }
-  DEVICE bool whole() const { return end_number - first_number == 1; }
+  DEVICE bool whole() const { return first && last; }
 };
 
 // Where the splits of a request fall under the rules that do not look at the batch.
@@ -103,11 +104,12 @@ class FixedSplits {
     }
     const int keys = request.extra ? request.main_tiles() * kTile + request.extra
                                    : request.end - request.first_tile() * kTile;
-    int most = args.step_splits[0];
-#pragma unroll
-    for (int i = 1; i < kMaxSteps; ++i) most = keys > args.step_keys[i - 1] ? args.step_splits[i] : most;
-    chunk_ = max(args.min_tiles, ceil_div(request.cost(), most));
-    end = ceil_div(request.cost(), chunk_);
+    int step = 0;
+#pragma unroll 1
+    while (keys > args.step_keys[step]) ++step;
+    const int most = args.step_splits[step];
+    chunk_ = max(args.min_tiles, divide_small(request.cost() - 1, most) + 1);
+    end = divide_small(request.cost() - 1, chunk_) + 1;
   }
 
   // How many tiles of the main and the extra run come before a split.
@@ -115,8 +117,8 @@ class FixedSplits {
     const int main = request_.main_tiles(), extra = request_.extra_tiles();
     if (number >= end) return {main, extra};
     if (args_.mode == kChunked) return {min(number * chunk_, main), max(number * chunk_ - main, 0)};
-    const unsigned per_level = args_.level_chunks, level = number / per_level;
-    const int tile = (((per_level + number % per_level) << level) - per_level) * args_.min_tiles;
+    const int per_level = args_.level_chunks, level = divide_small(number, per_level);
+    const int tile = (((number - (level - 1) * per_level) << level) - per_level) * args_.min_tiles;
     return {clamp(tile - request_.first_tile(), 0, main), min(tile, extra)};
   }
 
@@ -127,6 +129,7 @@ class FixedSplits {
 
   DEVICE int first_at_or_after(int target) const {
     int number = first;
+#pragma unroll 1
     for (int base = first; base < end && number == base; base += 32) {
       number += __popc(__ballot_sync(kAllLanes, position(base + lane_id()) < target));
     }
@@ -134,11 +137,11 @@ class FixedSplits {
   }
 
  private:
-  DEVICE int chunk_at(unsigned tile) const {
-    const unsigned per_level = args_.level_chunks, widths = tile / args_.min_tiles + per_level;
-    const int level = 31 - __clz(widths / per_level);
-    return min((level - 1) * static_cast<int>(per_level) + static_cast<int>(widths >> level),
-               args_.step_splits[0] - 1);
+  DEVICE int chunk_at(int tile) const {
+    const int per_level = args_.level_chunks;
+    const int widths = divide_small(tile, args_.min_tiles) + per_level;
+    const int level = 31 - __clz(divide_small(widths, per_level));
+    return min((level - 1) * per_level + (widths >> level), args_.step_splits[0] - 1);
   }
 
   const Args& args_;
@@ -164,8 +167,8 @@ class Schedule {
              __reduce_add_sync(kAllLanes, static_cast<unsigned>(own) & 0xffffff);
     teams_ = live_teams(args);
     if (blockIdx.y >= teams_) return;
-    const uint64_t begin = blockIdx.y * total_ / teams_;
-    share_ = (blockIdx.y + 1) * total_ / teams_ - begin;
+    const uint64_t begin = share_begin(blockIdx.y);
+    share_ = share_begin(blockIdx.y + 1) - begin;
     find_request(args, begin, first_costs);
   }
 
@@ -186,18 +189,26 @@ class Schedule {
     return false;
   }
 
+  // One past the last split number of the request that next() has just begun.
+  DEVICE int end_number(const Args& args, const Request& request, const Split& split) const {
+    if (split.last) return split.number + 1;
+    if (args.mode != kBalanced) return FixedSplits(args, request).end;
+    return divide((share_begin(blockIdx.y) + offset_) * teams_ - 1, total_) + 1;
+  }
+
  private:
+  DEVICE uint64_t share_begin(unsigned team) const { return divide(team * total_, teams_); }
+
   DEVICE static int cost_or_zero(const Args& args, int index) {
     const int cost = Request::load<kSparse>(args, min(index, args.batch - 1)).cost();
     return index < args.batch ? cost : 0;
   }
 
   DEVICE unsigned live_teams(const Args& args) const {
-    const uint64_t batch = args.batch, teams = args.teams;
-    if (args.mode != kBalanced || args.min_tiles * teams + batch * args.min_tiles <= total_) {
-      return min(teams, total_);
-    }
-    return min(teams, batch * max(uint64_t{1}, total_ / (batch * args.min_tiles)));
+    const unsigned batch = args.batch, teams = min(static_cast<uint64_t>(args.teams), total_);
+    if (args.mode != kBalanced) return teams;
+    const uint64_t per_request = divide(total_, uint64_t{batch} * static_cast<unsigned>(args.min_tiles));
+    return min(uint64_t{teams}, batch * max(uint64_t{1}, per_request));
   }
 
   // Finds the request that holds a position of the line, 32 requests at a time.
@@ -208,6 +219,7 @@ class Schedule {
       costs = cost_or_zero(args, request_ + lane_id());
     }
     int ends = costs;
+#pragma unroll 1
     for (int reach = 1; reach < min(32, args.batch); reach *= 2) {
       const int below = __shfl_up_sync(kAllLanes, ends, reach);
       if (lane_id() >= reach) ends += below;
@@ -215,10 +227,6 @@ class Schedule {
     const int lane = __ffs(__ballot_sync(kAllLanes, ends > static_cast<int>(position))) - 1;
     request_ += lane;
     offset_ = __shfl_sync(kAllLanes, ends - costs, lane) - static_cast<int>(position);
-  }
-
-  DEVICE int team_at(long long offset) const {
-    return ((blockIdx.y * total_ / teams_ + offset + 1) * teams_ - 1) / total_;
   }
 
   DEVICE void leave(const Request& request) {
@@ -232,10 +240,7 @@ class Schedule {
     const int begin = max(-offset_, 0ll), end = min(share_ - offset_, static_cast<long long>(tiles));
     from = {min(begin, main), max(begin - main, 0)};
     to = {min(end, main), max(end - main, 0)};
-    // Only the first split's numbers are recorded. A later one need only know that it is later.
-    split.number = blockIdx.y;
-    split.first_number = split.number - (begin > 0);
-    split.end_number = (begin == 0 && end < tiles ? team_at(offset_ + tiles - 1) : split.number) + 1;
+    split = {static_cast<int>(blockIdx.y), begin == 0, end == tiles};
     leave(request);
     return true;
   }
@@ -244,7 +249,7 @@ class Schedule {
                          int2& to) {
     const FixedSplits splits(args, request);
     if (number_ < 0) number_ = offset_ < 0 ? splits.first_at_or_after(-offset_) : splits.first;
-    split = {number_, splits.first, splits.end};
+    split = {number_, number_ == splits.first, number_ == splits.end - 1};
     from = splits.tiles_before(number_);
     to = splits.tiles_before(++number_);
     const bool found = split.number < splits.end && offset_ + from.x + from.y < share_;

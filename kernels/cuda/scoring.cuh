@@ -27,17 +27,16 @@ struct RowOptions {
   }
 };
 
-// Whether any query of the request sees a key. Others may hold NaN, so they are never loaded.
-DEVICE bool is_attended(const Args& args, const Request& request, int key) {
-  if (key < request.begin || key >= request.end) return false;
+// Whether no query of a tree sees a key. It may then hold NaN, so it is never loaded.
+DEVICE bool is_unused_draft(const Args& args, const Request& request, int key) {
   const int column = key - (request.end - request.q_len);
-  if (!args.draft_mask || column < 0) return true;
+  if (column < 0 || key >= request.end) return false;
   const char* mask = args.draft_mask + request.index * args.mask_batch_stride + column;
 #pragma unroll 1
   for (int query = 0; query < request.q_len; ++query) {
-    if (mask[query * args.mask_row_stride]) return true;
+    if (mask[query * args.mask_row_stride]) return false;
   }
-  return false;
+  return true;
 }
 
 // The keys that every row sees, with no table to consult. Nearly all tiles lie within them.

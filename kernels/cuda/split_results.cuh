@@ -5,11 +5,14 @@
 #include "schedule.cuh"
 
 // Tells the merge which splits each query token has. One warp of a block calls it.
-DEVICE void record_splits(const Args& args, const Request& request, const Split& split) {
-  if (!args.merges || blockIdx.x != 0 || split.number != split.first_number) return;
+template <bool kSparse>
+DEVICE void record_splits(const Args& args, const Schedule<kSparse>& schedule,
+                          const Request& request, const Split& split) {
+  if (!args.merges || blockIdx.x != 0 || !split.first) return;
+  const int2 record = {split.number, schedule.end_number(args, request, split)};
 #pragma unroll 1
   for (int query = lane_id(); query < request.q_len; query += 32) {
-    Scratch(args).records[request.first_token + query] = {split.first_number, split.end_number};
+    Scratch(args).records[request.first_token + query] = record;
   }
 }
 

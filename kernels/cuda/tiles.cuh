@@ -42,28 +42,29 @@ DEVICE void copy_row_unaligned(uint32_t to, const char* from, int bytes, bool pr
   }
 }
 
-// Copies kBytes of 32 rows. Lane i brings the address of row i, or null for a row of zeros.
+// Copies kBytes of 32 rows. Lane i brings the source of row i.
 template <int kBytes, int kPitch>
-DEVICE void copy_rows(uint32_t to, const char* own_row, int offset, bool unaligned) {
-  if (unaligned) {
-    return copy_row_unaligned(to + lane_id() * kPitch, own_row + offset, kBytes, own_row);
-  }
+DEVICE void copy_rows(uint32_t to, Source own, int offset, bool unaligned) {
+  own.bytes += offset;
+  if (unaligned) return copy_row_unaligned(to + lane_id() * kPitch, own.bytes, kBytes, own.present);
   constexpr int kRowLanes = kBytes % 128 == 0 ? 8 : kBytes % 64 == 0 ? 4 : 2;
   static_assert(kBytes % (16 * kRowLanes) == 0);
-  const int first_row = lane_id() / kRowLanes, column = lane_id() % kRowLanes * 16;
+  // A lane's rows are neighbours, so that shuffles within its group of lanes reach them.
+  const int first_row = lane_id() / kRowLanes * kRowLanes, column = lane_id() % kRowLanes * 16;
+  const uint32_t present = __ballot_sync(kAllLanes, own.present) >> first_row;
   to += first_row * kPitch + column;
 #pragma unroll
-  for (int row = 0; row < 32; row += 32 / kRowLanes) {
-    const auto from = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_row), first_row + row);
+  for (int row = 0; row < kRowLanes; ++row) {
+    const auto from = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own.bytes), row, kRowLanes);
 #pragma unroll
     for (int byte = 0; byte < kBytes; byte += 16 * kRowLanes) {
-      copy_async<16>(to + row * kPitch + byte,
-                     reinterpret_cast<const char*>(from) + (offset + column) + byte, from);
+      copy_async<16>(to + row * kPitch + byte, reinterpret_cast<const char*>(from) + column + byte,
+                     present & 1 << row);
     }
   }
 }
 
-// kDims of eight query rows, as the B operand. `row` is that of lane / 4, or null.
+// kDims of eight query rows, as the B operand. `row` is that of lane / 4.
 template <int kDims>
 struct QueryTile {
   uint2 steps[kDims / 16];
@@ -74,7 +75,7 @@ struct QueryTile {
 #pragma unroll
     for (int i = 0; i < kDims / 16; ++i) {
       const auto* words = reinterpret_cast<const uint32_t*>(row + first + 32 * i);
-      steps[i] = row ? uint2{words[0], words[second]} : uint2{};
+      steps[i] = {words[0], words[second]};
     }
   }
 
@@ -102,21 +103,26 @@ struct QueryTile {
   }
 };
 
-// The lane's ldmatrix address within a tile of 16 keys: keys 0-7 and 8-15, then the next 16 bytes.
+// The lane's ldmatrix address within 16 keys, in the order in which mma takes the matrices.
 template <int kPitch>
-DEVICE uint32_t matrix_offset() {
+DEVICE uint32_t keys_offset() {
   return lane_id() % 16 * kPitch + lane_id() / 16 * 16;
 }
 
-// scores += keys[16 x kDims] * queries. `keys` includes matrix_offset().
-template <Element kType, int kDims, int kRowGroups>
-DEVICE void multiply_keys(float (&scores)[kRowGroups][4], uint32_t keys,
-                          const QueryTile<kDims> (&queries)[kRowGroups]) {
+template <int kPitch>
+DEVICE uint32_t values_offset() {
+  return (lane_id() % 8 + lane_id() / 16 * 8) * kPitch + lane_id() / 8 % 2 * 16;
+}
+
+// scores += keys[16 x kDims] * queries. `keys` includes keys_offset(), and `queries(n, i)` is
+// step i of the QueryTile of row group n.
+template <Element kType, int kDims, int kRowGroups, class Queries>
+DEVICE void multiply_keys(float (&scores)[kRowGroups][4], uint32_t keys, Queries queries) {
   constexpr bool kFp8 = kType > Element::kFloat16;
   const auto multiply = [&](uint4 tile, int step) {
 #pragma unroll
     for (int n = 0; n < kRowGroups; ++n) {
-      mma<kFp8 ? Element::kFloat16 : kType>(scores[n], tile, queries[n].steps[step]);
+      mma<kFp8 ? Element::kFloat16 : kType>(scores[n], tile, queries(n, step));
     }
   };
 #pragma unroll
@@ -133,6 +139,12 @@ DEVICE void multiply_keys(float (&scores)[kRowGroups][4], uint32_t keys,
       multiply(m, i);
     }
   }
+}
+
+template <Element kType, int kDims, int kRowGroups>
+DEVICE void multiply_keys(float (&scores)[kRowGroups][4], uint32_t keys,
+                          const QueryTile<kDims> (&queries)[kRowGroups]) {
+  multiply_keys<kType, kDims>(scores, keys, [&](int n, int i) { return queries[n].steps[i]; });
 }
 
 // Widens transposed fp8 values. A word holds dims (2g, 2g + 1) of key 2t, then of key 2t + 1;
@@ -169,13 +181,12 @@ struct OutputTile {
     }
   }
 
-  // Adds values[16 keys x kDims] * weights. `values` includes matrix_offset().
+  // Adds values[16 keys x kDims] * weights. `values` includes values_offset().
   template <Element kType>
   DEVICE void add(uint32_t values, const uint2 (&weights)[kRowGroups]) {
 #pragma unroll
     for (int i = 0; i < kDims / 16; ++i) {
-      const uint4 m = load_matrices_transposed(values + 32 * i);
-      multiply<kType>(i, {m.x, m.z, m.y, m.w}, weights);
+      multiply<kType>(i, load_matrices_transposed(values + 32 * i), weights);
     }
   }
 
@@ -185,8 +196,8 @@ struct OutputTile {
     for (int i = 0; i < kDims / 32; ++i) {
       const uint4 m = load_matrices_transposed(values + 32 * i);
       const uint2 x = widen(m.x), y = widen(m.y), z = widen(m.z), w = widen(m.w);
-      multiply<kType>(2 * i, {x.x, x.y, y.x, y.y}, weights);
-      multiply<kType>(2 * i + 1, {z.x, z.y, w.x, w.y}, weights);
+      multiply<kType>(2 * i, {x.x, x.y, z.x, z.y}, weights);
+      multiply<kType>(2 * i + 1, {y.x, y.y, w.x, w.y}, weights);
     }
   }
 

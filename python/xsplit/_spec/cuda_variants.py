@@ -71,6 +71,18 @@ def _latent(target: Target) -> Iterator[Variant]:
                 tile=32,
                 family=family,
             )
+        if target.has_wgmma:
+            yield Variant(
+                f"{family}_r64",
+                "cuda",
+                "latent_wide.cu",
+                threads=384,
+                blocks_per_sm=1,
+                defines=defines,
+                serves=(key,),
+                rows=64,
+                tile=64,
+            )
 
 
 def variants(target: Target) -> Iterator[Variant]:
