@@ -1,10 +1,171 @@
-"""The Triton kernels that are compiled ahead of time."""
+"""The Triton kernels for any shape and GPU, and those of them that are compiled ahead of time."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
 
-from .targets import Target
-from .variant import Variant
+from .targets import TARGETS, Target, target_for
+from .triton_tilings import SLAB_DIMS, Tiling, tilings
+from .variant import MERGE, KernelKey, Variant
+
+MERGE_COLUMN_DIMS = 4
+_MERGE_WAYS = (8, 32, 128)
+_MERGE_LANES = 512  # ways times columns
+_MERGE_THREADS = 128
+_MERGE_BLOCKS_PER_SM = 4
+
+_HALVES = ("bfloat16", "float16")
+_COMMON_KEYS = (
+    *(
+        KernelKey("decode", dtype, cache, width, width)
+        for width in (64, 128, 256)
+        for dtype in _HALVES
+        for cache in (dtype, "fp8")
+    ),
+    *(KernelKey("mla_decode", dtype, dtype, 576, 512) for dtype in _HALVES),
+    KernelKey("sparse_decode", "bfloat16", "v4", 512, 512),
+    KernelKey("sparse_decode", "bfloat16", "v32", 576, 512),
+    KernelKey("sparse_decode", "bfloat16", "bfloat16", 576, 512),
+)
+
+
+@dataclass(frozen=True)
+class Constants:
+    """What a kernel knows at compile time: a variant's `defines`, rows and tile."""
+
+    overlaps: bool  # programmatic dependent launch
+    stages: int = 1
+    # The merge.
+    ways: int = 0
+    columns: int = 0
+    # The split kernel.
+    rows: int = 0
+    tile: int = 0
+    operator: str = ""
+    cache: str = ""
+    head_dim: int = 0
+    value_dim: int = 0
+    has_e4m3fn: bool = False  # the GPU converts the cache's fp8 itself
+    # What `adapted` adds.
+    unaligned: bool = False
+    fnuz: bool = False  # some packed cache is in e4m3fnuz
+    biased: bool = False  # rel_bias or ALiBi
+    tree: bool = False  # a draft mask
+
+    @property
+    def sparse(self) -> bool:
+        return self.operator == "sparse_decode"
+
+    @property
+    def latent(self) -> bool:
+        """The values are the first dims of the keys."""
+        return self.operator != "decode"
+
+    @property
+    def fp8(self) -> bool:
+        return self.cache.startswith("float8")
+
+    @property
+    def packed(self) -> bool:
+        return self.cache in ("v4", "v32")
+
+    @property
+    def quantised(self) -> bool:
+        return self.fp8 or self.packed
+
+    @property
+    def bfloat16(self) -> bool:
+        return self.packed or self.cache == "bfloat16"
+
+    @property
+    def key_slabs(self) -> int:
+        return -(-self.head_dim // SLAB_DIMS)
+
+    @property
+    def value_slabs(self) -> int:
+        return -(-self.value_dim // SLAB_DIMS)
+
+
+def constants_of(variant: Variant) -> Constants:
+    return Constants(rows=variant.rows, tile=variant.tile, **variant.defines)  # type: ignore[arg-type]
+
+
+def target_of(arch: str) -> Target:
+    """A GPU that has no wheel takes the limits of its vendor's smallest target."""
+    if target := target_for(arch):
+        return target
+    if arch.startswith("sm_"):
+        return replace(TARGETS["sm120"], name=arch, arch=arch, compiler_arch=arch)
+    wave_size = 32 if arch.startswith("gfx1") else 64
+    return replace(TARGETS["gfx942"], name=arch, arch=arch, compiler_arch=arch, wave_size=wave_size)
+
+
+def _capability(target: Target) -> int:
+    return int(target.arch.removeprefix("sm_")) if target.backend == "cuda" else 0
+
+
+def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
+    # On an fp8 cache the queries are converted anyway, so one kernel serves both their dtypes.
+    dtypes = _HALVES if key.cache.startswith("float8") else (key.dtype,)
+    widths = "x".join(map(str, dict.fromkeys([key.head_dim, key.value_dim])))
+    stores_e4m3fn = key.cache in ("float8_e4m3fn", "v4", "v32")
+    return Variant(
+        f"{key.operator}_{key.cache}_d{widths}_r{tiling.rows}",
+        "triton",
+        "split.py",
+        tiling.warps * target.wave_size,
+        tiling.blocks_per_sm,
+        {
+            "operator": key.operator,
+            "cache": key.cache,
+            "head_dim": key.head_dim,
+            "value_dim": key.value_dim,
+            "stages": tiling.stages,
+            "overlaps": _capability(target) >= 90,
+            "has_e4m3fn": stores_e4m3fn and _capability(target) >= 90,
+        },
+        tuple(key._replace(dtype=dtype) for dtype in dtypes),
+        tiling.rows,
+        tiling.tile,
+    )
+
+
+@cache
+def split_variants(target: Target, key: KernelKey) -> tuple[Variant, ...]:
+    """Fewest rows first. The compiler orders each one's sums, so none share a family."""
+    return tuple(_split_variant(target, key, tiling) for tiling in tilings(target, key))
+
+
+def adapted(variant: Variant, **needs: bool) -> Variant:
+    """`variant` with what a call needs and most do not. Its tiles and sums stay the same."""
+    needs["fnuz"] = needs.get("fnuz", False) and bool(variant.defines["has_e4m3fn"])
+    added = sorted(name for name, needed in needs.items() if needed)
+    defines = variant.defines | dict.fromkeys(added, True)
+    return replace(variant, name="_".join([variant.name, *added]), defines=defines)
+
+
+@cache
+def merge_variants(target: Target) -> tuple[Variant, ...]:
+    """Fewest ways first."""
+    overlaps = _capability(target) >= 90
+    return tuple(
+        Variant(
+            f"{MERGE}_w{ways}",
+            "triton",
+            "merge.py",
+            _MERGE_THREADS,
+            _MERGE_BLOCKS_PER_SM,
+            {"ways": ways, "columns": _MERGE_LANES // ways, "overlaps": overlaps},
+        )
+        for ways in _MERGE_WAYS
+    )
 
 
 def variants(target: Target) -> Iterator[Variant]:
-    yield from ()
+    # gfx942's own fp8 is e4m3fnuz, so that is what its engines store.
+    fp8 = "float8_e4m3fnuz" if target.arch == "gfx942" else "float8_e4m3fn"
+    keys = [key._replace(cache=fp8) if key.cache == "fp8" else key for key in _COMMON_KEYS]
+    if not target.shipped:
+        keys = [key for key in keys if key.dtype == "bfloat16" and key.head_dim not in (64, 256)]
+    yield from merge_variants(target)
+    yield from {v.name: v for key in keys for v in split_variants(target, key)}.values()

@@ -1,0 +1,1 @@
+"""The portable kernels: one source for NVIDIA and AMD GPUs, and for Triton's interpreter."""

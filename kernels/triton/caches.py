@@ -1,0 +1,124 @@
+"""Reads tile `step` of a split: `locate` its page ids or slots, then `fetch` its keys and values.
+
+A step past the split's end reads nothing. A latent cache has no values apart from its keys.
+"""
+
+import triton
+import triton.language as tl
+
+from .args import Args, given, has, load_words
+from .formats import load_packed, load_slabs
+from .rows import Rows, draft_allows
+from .schedule import Request, Split
+
+
+@triton.jit
+def _divide(n: tl.tensor, magic: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    product = n.to(tl.uint32).to(tl.uint64) * magic.to(tl.uint64)
+    return (product >> shift.to(tl.uint64)).to(tl.int32)
+
+
+@triton.jit
+def _entries(request: Request, split: Split, step: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """Whether the tile is main's, its positions or list entries, and where those end."""
+    main = step < split.main_tiles
+    tile, end = split.main_first + step, tl.where(main, request.end, 0)
+    if cfg.sparse:
+        tile = tl.where(main, tile, split.extra_first + step - split.main_tiles)
+        end = tl.where(~main & (step < split.tiles), request.extra, end)
+    return main, tile * cfg.tile + tl.arange(0, cfg.tile), end
+
+
+@triton.jit
+def locate(
+    args: Args, request: Request, split: Split, step: tl.tensor, cfg: tl.constexpr
+) -> tl.tuple:
+    """Both words of each slot, or the low word of each page id: a bad one need only stay inside."""
+    main, entries, end = _entries(request, split, step, cfg)
+    if cfg.sparse:
+        wide = tl.where(main, has(args, "main_indices_int64"), has(args, "extra_indices_int64"))
+        indices = tl.where(main, args.main_indices, args.extra_indices)
+        start = tl.where(main, request.main_start, request.extra_start)
+        return load_words(indices, wide, start + entries, entries < end)
+    else:
+        column = _divide(entries, args.page_magic, args.page_shift)
+        # A flat table may end before the pages that a bad length asks for.
+        columns = args.table_width - tl.where(given(args.page_indptr), request.main_start, 0)
+        live = (entries < end) & (column < columns.to(tl.int32))
+        words = tl.where(has(args, "block_table_int64"), 2, 1)
+        table = args.block_table.to(tl.pointer_type(tl.int32)) + request.main_start * words
+        return (tl.load(table + column * words, live, 0),)
+
+
+@triton.jit
+def _fetch_paged(
+    args: Args,
+    request: Request,
+    kv_head: tl.tensor,
+    keys: tl.tensor,
+    page: tl.tensor,
+    live: tl.tensor,
+    cfg: tl.constexpr,
+) -> tl.tuple:
+    page += tl.where(given(args.block_table), 0, request.index)
+    page = tl.minimum(page.to(tl.uint32), (args.pages - 1).to(tl.uint32)).to(tl.int64)
+    within = keys - _divide(keys, args.page_magic, args.page_shift) * args.page_size
+    within = within.to(tl.uint32).to(tl.int64)
+    size: tl.constexpr = 1 if cfg.fp8 else 2
+    k = args.k + kv_head * args.k_head_stride * size
+    k += page * (args.k_page_stride * size) + within * (args.k_token_stride * size)
+    key_slabs = load_slabs(k, live, cfg.head_dim, cfg)
+    if cfg.latent:
+        return key_slabs, ()
+    else:
+        v = args.v + kv_head * args.v_head_stride * size
+        v += page * (args.v_page_stride * size) + within * (args.v_token_stride * size)
+        return key_slabs, load_slabs(v, live, cfg.value_dim, cfg)
+
+
+@triton.jit
+def _fetch_listed(
+    args: Args, main: tl.tensor, slot: tl.tensor, live: tl.tensor, cfg: tl.constexpr
+) -> tl.tuple:
+    page_size = tl.where(main, args.page_size, args.extra_page_size)
+    magic = tl.where(main, args.page_magic, args.extra_page_magic)
+    page = _divide(slot, magic, tl.where(main, args.page_shift, args.extra_page_shift))
+    within = (slot - page * page_size).to(tl.uint32).to(tl.int64)
+    size: tl.constexpr = 1 if cfg.packed else 2
+    page_stride = tl.where(main, args.k_page_stride, args.extra_page_stride) * size
+    token_stride = tl.where(main, args.k_token_stride, args.extra_token_stride) * size
+    start = tl.where(main, args.k, args.extra) + page.to(tl.uint32).to(tl.int64) * page_stride
+    if cfg.packed:
+        fnuz = tl.where(main, has(args, "main_fnuz"), has(args, "extra_fnuz"))
+        return load_packed(start, within, page_size, token_stride, live, fnuz, cfg)
+    else:
+        return load_slabs(start + within * token_stride, live, cfg.head_dim, cfg)
+
+
+@triton.jit
+def fetch(
+    args: Args,
+    request: Request,
+    rows: Rows,
+    kv_head: tl.tensor,
+    split: Split,
+    step: tl.tensor,
+    located: tl.tuple,
+    cfg: tl.constexpr,
+) -> tl.tuple:
+    """Keys, values, and which entries are keys that some row may see."""
+    main, entries, end = _entries(request, split, step, cfg)
+    if cfg.sparse:
+        slot, high = located
+        slots = tl.where(main, args.pages * args.page_size, args.extra_pages * args.extra_page_size)
+        live = (entries < end) & (high == 0) & (slot >= 0) & (slot < slots)
+        return _fetch_listed(args, main, slot, live, cfg), (), live
+    else:
+        live = (entries >= request.begin) & (entries < tl.where(args.pages > 0, end, 0))
+        if cfg.tree:
+            first_key = (split.main_first + step) * cfg.tile
+            if first_key + cfg.tile > request.end - request.q_len:
+                allowed = draft_allows(args, request, rows, first_key, cfg)
+                live &= tl.max(allowed.to(tl.int32), 1) != 0
+        keys, values = _fetch_paged(args, request, kv_head, entries, located[0], live, cfg)
+        return keys, values, live

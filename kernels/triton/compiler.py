@@ -1,0 +1,143 @@
+"""Compiles a variant, with no GPU. The wheel build and the JIT both come here."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from ..._spec import abi
+from ..._spec.manifest import Resources
+from ..._spec.targets import Target
+from ..._spec.triton_variants import Constants, constants_of
+from ..._spec.variant import Variant
+from .args import FIELDS, Args
+from .merge import xsplit_merge
+from .split import xsplit_split
+
+KERNELS = {"split.py": xsplit_split, "merge.py": xsplit_merge}
+TYPES = {"Q": "*i8", "q": "i64", "i": "i32", "I": "u32", "f": "fp32"}
+_ALIGNMENT = 16
+_MAX_REGISTERS = 255  # of a thread, on NVIDIA
+
+
+class _Source(ASTSource):
+    def hash(self) -> str:
+        """Triton's cache does not see the struct's names and flags, which a release may change."""
+        return f"{super().hash()}{abi.c_header()}"
+
+
+@dataclass(frozen=True)
+class _Config:
+    """The kernels' `cfg`. Triton takes only a constexpr, not a plain int, as part of a shape."""
+
+    constants: Constants
+
+    def __getattr__(self, name: str) -> tl.constexpr:
+        return tl.constexpr(getattr(self.constants, name))
+
+
+def for_each_field(value_of: Callable[[abi.Field], Any]) -> Args:
+    """Calls `value_of` once for each number in the struct, in order."""
+    return Args(
+        *(
+            tuple(value_of(field) for _ in range(field.length))
+            if field.length > 1
+            else value_of(field)
+            for field in FIELDS
+        )
+    )
+
+
+def _divisors(cfg: Constants) -> dict[str, int]:
+    """What each field is a multiple of. Loads are only as wide as these prove they may be."""
+
+    def strides(*tensors: str) -> list[str]:
+        return [
+            f.name for f in FIELDS if re.fullmatch(rf"({'|'.join(tensors)})_\w+_stride", f.name)
+        ]
+
+    bytes_aligned = ["q", "out", "scratch", "partial_lse_offset", "partial_out_offset"]
+    divisors = dict.fromkeys(bytes_aligned, _ALIGNMENT)
+    divisors |= dict.fromkeys([*strides("q", "out"), "value_dim"], _ALIGNMENT // 2)
+    element = 1 if cfg.quantised else 2
+    divisors |= dict.fromkeys(["k", "v", "extra"], element if cfg.unaligned else _ALIGNMENT)
+    if not cfg.unaligned:
+        layout = [name for name in strides("k", "v", "extra") if "_scale_" not in name]
+        divisors |= dict.fromkeys(layout, _ALIGNMENT // element)
+    return divisors
+
+
+def _compile(target: Target, variant: Variant, stages: int) -> Any:
+    cfg = constants_of(variant)
+    divisors = _divisors(cfg)
+    source = _Source(
+        KERNELS[variant.source],
+        {"args": for_each_field(lambda field: TYPES[field.code]), "cfg": "constexpr"},
+        {"cfg": _Config(cfg)},
+        {(0, Args._fields.index(name)): [["tt.divisibility", n]] for name, n in divisors.items()},
+    )
+    options: dict[str, Any] = {
+        "num_warps": variant.threads // target.wave_size,
+        "num_stages": stages,
+        # A peeled or unrolled tile must round as every other tile does.
+        "enable_fp_fusion": False,
+    }
+    if target.backend == "hip":
+        gpu = GPUTarget("hip", target.arch, target.wave_size)
+        options["matrix_instr_nonkdim"] = 16
+    else:
+        gpu = GPUTarget("cuda", int(target.arch.removeprefix("sm_")), target.wave_size)
+        registers = target.sm_registers // (variant.threads * variant.blocks_per_sm) // 8 * 8
+        if registers < _MAX_REGISTERS:
+            options["maxnreg"] = registers
+        if target.arch == "sm_90" and not target.has_wgmma:
+            # The twin: laid out and lowered as for sm_120, and only assembled for Hopper.
+            options["arch"] = "sm120"
+    return triton.compile(source, target=gpu, options=options)
+
+
+def compile_variant(target: Target, variant: Variant, shrink: bool = False) -> Any:
+    """Triton's compiled kernel. To fit shared memory, `shrink` drops stages; no bit changes."""
+    stages = constants_of(variant).stages
+    kernel = _compile(target, variant, stages)
+    while shrink and stages > 1 and kernel.metadata.shared > target.block_shared_bytes:
+        stages -= 1
+        kernel = _compile(target, variant, stages)
+    if getattr(kernel.metadata, "global_scratch_size", 0):
+        raise RuntimeError(f"{variant.name} needs Triton's global scratch, which xsplit omits")
+    return kernel
+
+
+def _number(pattern: str, report: str) -> int:
+    found = re.search(pattern, report)
+    if not found:
+        raise RuntimeError(f"the compiler's report has no {pattern!r}")
+    return int(found[1])
+
+
+def resources_of(target: Target, variant: Variant, kernel: Any) -> Resources:
+    if target.backend == "hip":
+        registers = _number(r"\.vgpr_count:\s+(\d+)", kernel.asm["amdgcn"])
+        spill = _number(r"\.private_segment_fixed_size:\s+(\d+)", kernel.asm["amdgcn"])
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.kernel)
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+            report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        registers, spill = _number(r"REG:(\d+)", report), _number(r"STACK:(\d+)", report)
+    return Resources(
+        kernel.metadata.name,
+        variant.threads,
+        registers,
+        dynamic_shared_bytes=kernel.metadata.shared,
+        spill_bytes=spill,
+        overlaps=constants_of(variant).overlaps,
+    )

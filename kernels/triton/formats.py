@@ -1,0 +1,89 @@
+"""Reads a tile's tokens from the bytes of each cache format, as 16-bit floats.
+
+Keys and values are tuples of slabs, `[keys, SLAB]` each. Slabs cover any width with shapes that are
+powers of two, and a thread's few row addresses serve all of them. Keys that are not `live` are
+never read, and count as zeros.
+"""
+
+import triton
+import triton.language as tl
+
+from .device import SLAB, e4m3_to_float16, narrow, scale_e4m3
+
+_V4_TOKEN_BYTES = tl.constexpr(576)
+_V4_EXPONENT_BYTES = tl.constexpr(8)
+_V32_MULTIPLIER_BYTES = tl.constexpr(16)
+
+
+@triton.jit
+def load_slabs(
+    address: tl.tensor, live: tl.tensor, width: tl.constexpr, cfg: tl.constexpr
+) -> tl.tuple:
+    """The `width` dims at each address of a cache that is not packed. fp8 becomes float16."""
+    dtype: tl.constexpr = tl.int8 if cfg.fp8 else tl.bfloat16 if cfg.bfloat16 else tl.float16
+    source = address.to(tl.pointer_type(dtype))[:, None]
+    slabs = ()
+    for first in tl.static_range(0, width, SLAB):
+        dims = first + tl.arange(0, SLAB)[None, :]
+        slab = tl.load(source + dims, live[:, None] & (dims < width), 0.0)
+        if cfg.cache == "float8_e5m2":
+            slab = (slab.to(tl.int16) << 8).to(tl.float16, bitcast=True)
+        elif cfg.fp8:
+            slab = e4m3_to_float16(slab, cfg.cache == "float8_e4m3fnuz", cfg)
+        slabs += (slab,)
+    return slabs
+
+
+@triton.jit
+def _load_wide(
+    address: tl.tensor, live: tl.tensor, dtype: tl.constexpr, index: tl.tensor, cfg: tl.constexpr
+) -> tl.tensor:
+    """Values of 2 or 4 bytes from a packed cache, which may begin at any byte."""
+    if cfg.unaligned:
+        size: tl.constexpr = dtype.primitive_bitwidth // 8
+        first = address.to(tl.pointer_type(tl.uint8)) + size * index
+        bits: tl.constexpr = tl.int16 if size == 2 else tl.int32
+        value = tl.load(first, live, 0).to(bits)
+        for byte in tl.static_range(1, size):
+            value |= tl.load(first + byte, live, 0).to(bits) << 8 * byte
+        return value.to(dtype, bitcast=True)
+    else:
+        return tl.load(address.to(tl.pointer_type(dtype)) + index, live, 0.0)
+
+
+@triton.jit
+def load_packed(
+    page: tl.tensor,
+    within: tl.tensor,
+    page_size: tl.tensor,
+    token_stride: tl.tensor,
+    live: tl.tensor,
+    fnuz: tl.tensor,
+    cfg: tl.constexpr,
+) -> tl.tuple:
+    """bfloat16 slabs of the tokens at places `within` their pages."""
+    fp8_slabs: tl.constexpr = cfg.key_slabs - 1
+    if cfg.cache == "v4":
+        token = page + within * _V4_TOKEN_BYTES
+        scales = page + page_size.to(tl.int64) * _V4_TOKEN_BYTES + within * _V4_EXPONENT_BYTES
+        rope = token + fp8_slabs * SLAB
+    else:
+        token = page + within * token_stride
+        scales = token + fp8_slabs * SLAB
+        rope = scales + _V32_MULTIPLIER_BYTES
+    slabs_per_word: tl.constexpr = 4 if cfg.cache == "v4" else 2
+    dims = tl.arange(0, SLAB)[None, :]
+    slabs = ()
+    for slab in tl.static_range(fp8_slabs):
+        if slab % slabs_per_word == 0:
+            word = _load_wide(scales, live, tl.int32, slab // slabs_per_word, cfg)
+        scale = word
+        if cfg.cache == "v4":
+            # Exponent 0 stands for 2**-127, which is subnormal.
+            scale = tl.maximum((word >> slab % 4 * 8 & 0xFF) << 23, 1 << 22)
+        byte = tl.load(token[:, None] + (slab * SLAB + dims), live[:, None], 0)
+        slabs += (scale_e4m3(byte, scale.to(tl.float32, bitcast=True)[:, None], fnuz, cfg),)
+    last = _load_wide(rope[:, None], live[:, None], tl.bfloat16, dims, cfg)
+    # Without arithmetic, each of these values would take a whole register between two steps.
+    slabs += (narrow(last.to(tl.float32) + 0.0, tl.bfloat16),)
+    return slabs

@@ -1,0 +1,35 @@
+"""Runs the kernels on CPU tensors in Triton's interpreter, from the same packed arguments."""
+
+import struct
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
+
+from ..._spec import abi
+from ..._spec.triton_variants import constants_of
+from ..._spec.variant import Variant
+from .args import FIELDS
+from .compiler import KERNELS, TYPES, for_each_field
+
+_LAYOUT = "<" + "".join(f"{field.length}{field.code}" for field in FIELDS)
+_RUNNING = threading.Lock()  # the interpreter keeps its state in globals
+
+
+def submit(launchers: Sequence[tuple[Variant, tuple[int, int]]], arguments: bytes) -> None:
+    """As `Driver.submit`, where a launcher is a variant and its grid."""
+    values = iter(struct.unpack_from(_LAYOUT, arguments))
+
+    def typed(field: abi.Field) -> tl.tensor:
+        # Left to itself, the interpreter would pick a type by the value's size.
+        dtype = tl.str_to_ty(TYPES[field.code], None)
+        return tl.tensor(TensorHandle(np.array([next(values)], field.code), dtype), dtype)
+
+    args = for_each_field(typed)
+    # Lanes that are masked off may compute anything.
+    with _RUNNING, np.errstate(all="ignore"):
+        for variant, grid in launchers:
+            KERNELS[variant.source][grid](args, constants_of(variant))

@@ -1,0 +1,130 @@
+"""The (query, head) pairs that a block holds: their queries, and what the options do to logits.
+
+Logits are `[keys, rows]`. With keys on the matrix unit's long axis, few rows waste little of it.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .args import Args, given, has, load_float, load_scale, row_offset, widen
+from .device import LN_2, LOG2_E, SLAB, tanh
+from .schedule import Request
+
+
+class Rows(NamedTuple):
+    query: tl.tensor  # within the request
+    token: tl.tensor
+    head: tl.tensor
+    live: tl.tensor
+
+
+@triton.jit
+def rows_of(
+    args: Args, request: Request, kv_head: tl.tensor, first_row: tl.tensor, cfg: tl.constexpr
+) -> Rows:
+    row = first_row + tl.arange(0, cfg.rows)
+    query = row // args.group
+    head = kv_head * args.group + (row - query * args.group)
+    return Rows(query, request.first_token + query, head, query < request.q_len)
+
+
+@triton.jit
+def _fit_float16(args: Args, q: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
+    """The bits of q as float16, each row divided by a power of two to fit; and that power."""
+    largest = tl.abs(widen(args, q[0]))
+    for slab in tl.static_range(1, cfg.key_slabs):
+        largest = tl.maximum(largest, tl.abs(widen(args, q[slab])))
+    biased = tl.max(largest, 1).to(tl.int32, bitcast=True) >> 23
+    exponent = tl.minimum(tl.maximum(biased, 64), 254) - (127 + 14)
+    inverse = ((127 - exponent) << 23).to(tl.float32, bitcast=True)
+    fitted = ()
+    for slab in tl.static_range(cfg.key_slabs):
+        fitted += ((widen(args, q[slab]) * inverse[:, None]).to(tl.float16),)
+    return fitted, ((127 + exponent) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def load_q(args: Args, rows: Rows, kv_head: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """Slabs `[rows, SLAB]`, and what turns each row's products into base-2 logits."""
+    offset = row_offset(
+        args, rows.token, rows.head, args.q_batch_stride, args.q_token_stride, args.q_head_stride
+    )
+    dtype: tl.constexpr = tl.int16 if cfg.fp8 else tl.bfloat16 if cfg.bfloat16 else tl.float16
+    source = args.q.to(tl.pointer_type(dtype)) + offset[:, None]
+    q = ()
+    for slab in tl.static_range(cfg.key_slabs):
+        dims = slab * SLAB + tl.arange(0, SLAB)[None, :]
+        q += (tl.load(source + dims, rows.live[:, None] & (dims < cfg.head_dim), 0.0),)
+    k_scale = load_scale(args.k_scales, kv_head * args.k_scale_stride, kv_head >= 0)
+    scale = tl.zeros([cfg.rows], tl.float32) + args.scale * k_scale * LOG2_E
+    if cfg.fp8:
+        # fp8 widens most cheaply to float16, so the queries follow it there.
+        q, power = _fit_float16(args, q, cfg)
+        scale *= power
+    return q, scale
+
+
+@triton.jit
+def draft_allows(
+    args: Args, request: Request, rows: Rows, first_key: tl.tensor, cfg: tl.constexpr
+) -> tl.tensor:
+    column = (first_key - (request.end - request.q_len) + tl.arange(0, cfg.tile))[:, None]
+    mask = args.draft_mask + request.index * args.mask_batch_stride
+    live = (column >= 0) & (column < request.q_len) & rows.live[None, :]
+    allowed = tl.load(mask + rows.query[None, :] * args.mask_row_stride + column, live, 0)
+    return (column < 0) | (allowed != 0)
+
+
+@triton.jit
+def visible(
+    args: Args, request: Request, rows: Rows, first_key: tl.tensor, cfg: tl.constexpr
+) -> tl.tensor:
+    """Which rows of a dense request see which keys of a tile."""
+    keys = (first_key + tl.arange(0, cfg.tile))[:, None]
+    if cfg.tree:
+        inside = (keys >= request.begin) & (keys < request.end)
+        return inside & draft_allows(args, request, rows, first_key, cfg)
+    else:
+        after = request.end - request.q_len + rows.query + 1
+        begin = tl.maximum(request.begin, tl.where(args.window > 0, after - args.window, 0))
+        end = tl.where(has(args, "causal"), after, request.end)
+        return (keys >= begin[None, :]) & (keys < end[None, :])
+
+
+@triton.jit
+def load_slopes(args: Args, rows: Rows) -> tl.tensor:
+    live = rows.live & given(args.alibi_slopes)
+    return load_float(args, args.alibi_slopes, has(args, "alibi_slopes_float32"), rows.head, live)
+
+
+@triton.jit
+def load_bias(
+    args: Args,
+    request: Request,
+    rows: Rows,
+    slopes: tl.tensor,
+    first_key: tl.tensor,
+    cfg: tl.constexpr,
+) -> tl.tensor:
+    """What ALiBi and rel_bias add to a tile's base-2 logits."""
+    nearest = request.end - request.q_len - first_key - (cfg.tile - 1)
+    distance = nearest + rows.query[None, :] + (cfg.tile - 1 - tl.arange(0, cfg.tile))[:, None]
+    bias = -slopes[None, :] * tl.abs(distance).to(tl.float32)
+    if nearest < args.bias_extent:
+        offset = row_offset(
+            args, rows.token, rows.head,
+            args.bias_batch_stride, args.bias_token_stride, args.bias_head_stride,
+        )  # fmt: skip
+        near = (distance >= 0) & (distance < args.bias_extent) & rows.live[None, :]
+        wide = has(args, "rel_bias_float32")
+        bias += load_float(args, args.rel_bias, wide, offset[None, :] + distance, near)
+    return bias * LOG2_E
+
+
+@triton.jit
+def soft_cap(args: Args, logits: tl.tensor) -> tl.tensor:
+    if args.softcap != 0:
+        logits = tanh(logits * (LN_2 / args.softcap)) * args.softcap * LOG2_E
+    return logits

@@ -1,0 +1,150 @@
+"""The split kernel of all three operators. A block attends to its team's share of the keys."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .args import Args
+from .caches import fetch, locate
+from .device import NEG_INF, SLAB, dot, narrow, wait_for_inputs
+from .results import finish, finite_or_zero, partial_of, record_of
+from .rows import Rows, load_bias, load_q, load_slopes, rows_of, soft_cap, visible
+from .schedule import Cut, Request, Split, cut_request, find_share, find_split, read_request
+
+
+class Softmax(NamedTuple):
+    """The running state of a block's rows."""
+
+    top: tl.tensor  # the largest logit
+    total: tl.tensor  # `[keys, rows]`: summing over keys only at the end spares tiles a barrier
+    out: tl.tuple  # slabs `[SLAB, rows]`
+
+
+@triton.jit
+def _zero_slabs(count: tl.constexpr, shape: tl.tuple, dtype: tl.constexpr) -> tl.tuple:
+    slabs = ()
+    for _ in tl.static_range(count):
+        slabs += (tl.zeros(shape, dtype),)
+    return slabs
+
+
+@triton.jit
+def _products(keys: tl.tuple, q: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+    products = tl.zeros([cfg.tile, cfg.rows], tl.float32)
+    for slab in tl.static_range(len(keys)):
+        products = dot(keys[slab], tl.trans(q[slab]), products)
+    return products
+
+
+@triton.jit
+def _absorb(state: Softmax, logits: tl.tensor, values: tl.tuple) -> Softmax:
+    """A tile that a row cannot see changes none of that row's bits."""
+    top = tl.maximum(state.top, tl.max(logits, 0))
+    base = finite_or_zero(top)
+    decay = tl.exp2(state.top - base)[None, :]
+    weights = tl.exp2(logits - base[None, :])
+    rounded = narrow(weights, values[0].dtype)
+    out = ()
+    for slab in tl.static_range(len(state.out)):
+        out += (dot(tl.trans(values[slab]), rounded, state.out[slab] * decay),)
+    return Softmax(top, state.total * decay + weights, out)
+
+
+@triton.jit
+def _normalise(state: Softmax) -> tl.tuple:
+    total = tl.sum(state.total, 0)
+    inverse = (1 / tl.where(total == 0, 1.0, total))[None, :]
+    out = ()
+    for slab in tl.static_range(len(state.out)):
+        out += (tl.trans(state.out[slab] * inverse),)
+    return out, state.top + tl.log2(total)
+
+
+@triton.jit
+def _attend(
+    args: Args, request: Request, split: Split, rows: Rows, kv_head: tl.tensor, cfg: tl.constexpr
+) -> tl.tuple:
+    """The normalised output of one split, in slabs `[rows, SLAB]`, and its base-2 lse."""
+    # Page ids and slots are read a tile early. The compiler then sees cache loads whose addresses
+    # are at hand, and spends all its pipeline stages on them.
+    located = locate(args, request, split, split.tiles * 0, cfg)
+    q, scale = load_q(args, rows, kv_head, cfg)
+    if cfg.biased:
+        slopes = load_slopes(args, rows)
+    state = Softmax(
+        tl.full([cfg.rows], NEG_INF, tl.float32),
+        tl.zeros([cfg.tile, cfg.rows], tl.float32),
+        _zero_slabs(cfg.value_slabs, [SLAB, cfg.rows], tl.float32),
+    )
+    # The compiler does not pipeline a load that is widened on its way to a product. So a quantised
+    # tile is widened in one step and used in the next, and the first step uses an empty tile.
+    lag: tl.constexpr = 1 if cfg.quantised else 0
+    if lag:
+        dtype: tl.constexpr = tl.float16 if cfg.fp8 else tl.bfloat16
+        keys = _zero_slabs(cfg.key_slabs, [cfg.tile, SLAB], dtype)
+        values = _zero_slabs(0 if cfg.latent else cfg.value_slabs, [cfg.tile, SLAB], dtype)
+        live = tl.zeros([cfg.tile], tl.int1)
+    steps = split.tiles + lag
+    for step in tl.range(steps, num_stages=cfg.stages if lag else None, disable_licm=True):
+        if not lag:
+            keys, values, live = fetch(args, request, rows, kv_head, split, step, located, cfg)
+        first_key = (split.main_first + step - lag) * cfg.tile
+        if cfg.sparse:
+            seen = live[:, None]
+        else:
+            seen = visible(args, request, rows, first_key, cfg) & (step >= lag)
+        if cfg.biased:
+            # Read after the products, the bias would pull the softmax into a load's layout.
+            bias = load_bias(args, request, rows, slopes, first_key, cfg)
+        logits = _products(keys, q, cfg) * scale[None, :]
+        if not cfg.latent:
+            logits = soft_cap(args, logits)
+        if cfg.biased:
+            logits += bias
+        state = _absorb(state, tl.where(seen, logits, NEG_INF), keys if cfg.latent else values)
+        if lag:
+            keys, values, live = fetch(args, request, rows, kv_head, split, step, located, cfg)
+        located = locate(args, request, split, step + 1, cfg)
+    return _normalise(state)
+
+
+@triton.jit
+def _store(
+    args: Args, rows: Rows, cut: Cut, number: tl.tensor, out: tl.tuple, lse: tl.tensor
+) -> None:
+    records = rows.live & (rows.head == 0) & (number == cut.first) & (args.merges != 0)
+    record = record_of(args, rows.token)
+    tl.store(record, cut.first, records)
+    tl.store(record + 1, cut.stop, records)
+    if cut.stop - cut.first == 1:
+        finish(args, out, lse, rows.token, rows.head, rows.live, tl.zeros_like(rows.head))
+    else:
+        partial_lse, partial_out = partial_of(args, rows.token, rows.head, number)
+        for slab in tl.static_range(len(out)):
+            dims = slab * SLAB + tl.arange(0, SLAB)[None, :]
+            live = rows.live[:, None] & (dims < args.value_dim)
+            tl.store(partial_out[:, None] + dims, out[slab], live)
+        tl.store(partial_lse, lse, rows.live)
+
+
+@triton.jit
+def xsplit_split(args: Args, cfg: tl.constexpr) -> None:
+    kv_head = tl.program_id(0) // args.row_tiles
+    first_row = (tl.program_id(0) - kv_head * args.row_tiles) * cfg.rows
+    team = tl.program_id(1)
+    wait_for_inputs(cfg)
+    share, first, stop, step, offset = find_share(args, team, cfg)
+    # Whatever is hoisted out of these two loops takes registers from the loop over tiles.
+    for index in tl.range(first, stop, step, disable_licm=True):
+        index = tl.cast(index, tl.int32)  # the interpreter counts in Python's ints
+        request = read_request(args, index, cfg)
+        if first_row < request.q_len * args.group:
+            rows = rows_of(args, request, kv_head, first_row, cfg)
+            cut = cut_request(args, team, share, request, offset, cfg)
+            for number in tl.range(cut.mine, cut.mine_stop, disable_licm=True):
+                number = tl.cast(number, tl.int32)
+                split = find_split(args, share, request, offset, cut, number)
+                out, lse = _attend(args, request, split, rows, kv_head, cfg)
+                _store(args, rows, cut, number, out, lse)
+        offset += request.cost
