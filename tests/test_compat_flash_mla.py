@@ -38,6 +38,7 @@ def sparse(device, format, q_len=1, extra=False, sink=False, heads=64, view=torc
     parts = []
     for cache_name, indices_name, lengths_name in names:
         cache = latent_cache(format, PAGES, PAGE, dim, torch.device(device))
+        cache = cache if format == "v4" else cache.contiguous()
         slots = torch.arange(PAGES * PAGE, device=device)
         values = torch.randn(len(slots), dim).to(device)
         xsplit.write_latents(cache, values, slots, format=format, fp8=fp8)

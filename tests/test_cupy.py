@@ -88,7 +88,7 @@ def test_runs_in_place_on_cupys_stream(cupy, gpu):
     torch.cuda.synchronize()
     # Only a call that queues behind this work, and reads q in place, can be right.
     with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
-        torch.cuda._sleep(200_000_000)
+        torch.cuda._sleep(1_000_000_000)
         call["q"].copy_(q)
     with stream, xsplit.trace() as calls:
         out, lse = xsplit.decode(**arrays, return_lse=True)

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _any_requires_grad, is_grad_enabled
 from torch.compiler import is_compiling
 
 from . import _call, _cupy, _latents, _merge, _operands, _ops
-from ._gradients import forbid_backward
+from ._gradients import forbid_backward, wanting_gradients
 from ._latents import SparseKV
 from ._options import NumSplits
 from ._plan import Plan
@@ -19,7 +18,7 @@ def _run(
 ) -> Any:
     check, given, settings = arguments
     compiling = is_compiling()
-    if not compiling and not (is_grad_enabled() and _any_requires_grad(*given)):
+    if not compiling and not wanting_gradients(given):
         return _call.run(check, given, settings, out, common, plan)
     with torch.no_grad():
         result = (_ops.run if compiling else _call.run)(check, given, settings, out, common, plan)

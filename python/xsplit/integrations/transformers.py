@@ -35,10 +35,10 @@ def register() -> None:
 def _list_keys(visible: Tensor) -> tuple[Tensor, Tensor]:
     """From bool `[B, S]`: each row's visible positions, in order and then padding; their count."""
     batch, keys = visible.shape
-    places = visible.cumsum(1) * visible  # from 1; hidden keys all land in the spare place 0
+    places = torch.where(visible, visible.cumsum(1) - 1, keys)  # hidden keys share a spare place
     index = torch.arange(keys, dtype=torch.int32, device=visible.device)
     positions = index.new_zeros(batch, keys + 1).scatter(1, places, index.expand(batch, keys))
-    return positions[:, 1:], visible.sum(1, dtype=torch.int32)
+    return positions[:, :keys], visible.sum(1, dtype=torch.int32)
 
 
 def _accepts_implied_mask(config: Any) -> bool:
