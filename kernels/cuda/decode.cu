@@ -3,6 +3,7 @@
 // A block holds up to kRows rows of one KV head. Each warp takes 16 keys of every tile, with a
 // ring of copies and a softmax of its own, so the main loop has no block barrier. The warps are
 // merged once for each split, through shared memory.
+#include "entry.cuh"
 #include "paging.cuh"
 #include "scoring.cuh"
 #include "split_results.cuh"
@@ -25,12 +26,16 @@ constexpr int kStageBytes = 2 * kWarpKeys * kPitch;  // keys, then values
 constexpr int kOutputPitch = kDims + 4;
 static_assert(kTile == kWarps * kWarpKeys && kRows % 8 == 0 && kRowGroups <= kWarps && kStages >= 2);
 
-struct alignas(16) WarpShared {
-  union {
+union alignas(16) WarpShared {
+  struct {
     char ring[kStages * kStageBytes];
-    float outputs[kRows * kOutputPitch];
+    int pages[kStages][32];
   };
-  float tops[kRows], sums[kRows];
+  // Once the split's last tile is done.
+  struct {
+    float outputs[kRows * kOutputPitch];
+    float tops[kRows], sums[kRows];
+  };
 };
 
 struct Shared {
@@ -59,12 +64,19 @@ class Loader {
 
   DEVICE int look_up(int step) const { return table_.look_up(args_, own_key_ + step * kTile); }
 
-  DEVICE void copy(int step, int page, uint32_t stage) const {
+  DEVICE int copied_page(int step, const int& slot) const {
+    return table_.copied_page(args_, own_key_ + step * kTile, slot);
+  }
+
+  // Fills a stage, and fetches the page id of the step that will refill it.
+  DEVICE void copy(int step, int page, WarpShared& own, int stage) const {
     if (step < steps_) {
       const int key = own_key_ + step * kTile;
       if (args_.draft_mask && is_unused_draft(args_, request_, key)) page = kNoPage;
       const Source row = locate_key(args_, head_, page_stride_, token_stride_, page, key);
-      copy_rows<kDims * kElementBytes, kPitch>(stage, row, 0, args_.flags & kUnaligned);
+      copy_rows<kDims * kElementBytes, kPitch>(shared_address(own.ring) + stage * kStageBytes, row, 0,
+                                               args_.flags & kUnaligned);
+      table_.copy_entry(args_, key + kStages * kTile, own.pages[stage][lane_id()]);
     }
     commit_copies();
   }
@@ -194,22 +206,20 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
                    const RowTile& rows, int warp, Shared& shared) {
   WarpShared& own = shared.warps[warp];
   const int first_key = split.first_tile * kTile + warp * kWarpKeys, steps = split.main_tiles;
-  const uint32_t ring = shared_address(own.ring);
   const Loader loader(args, request, split, rows.kv_head, first_key);
 
   // Start every read that depends only on the schedule before waiting for any.
-  int pages[kStages + 1];
+  int pages[kStages];
 #pragma unroll
-  for (int step = 0; step <= kStages; ++step) pages[step] = loader.look_up(step);
+  for (int step = 0; step < kStages; ++step) pages[step] = loader.look_up(step);
   QueryGroup group;
   if (warp < kRowGroups) group.load(args, request, rows, warp);
 #pragma unroll 1
   for (int step = 0; step < kStages; ++step) {
-    loader.copy(step, pages[0], ring + step * kStageBytes);
+    loader.copy(step, pages[0], own, step);
 #pragma unroll
-    for (int i = 0; i < kStages; ++i) pages[i] = pages[i + 1];
+    for (int i = 0; i + 1 < kStages; ++i) pages[i] = pages[i + 1];
   }
-  int next_page = pages[0];
 
   if (warp == kWarps - 1) record_splits(args, schedule, request, split);
   if (warp < kRowGroups) group.store(args, request, warp, shared);
@@ -217,13 +227,14 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
 
   Softmax softmax;
   Output output;
-  uint32_t stage = ring;
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
+  for (int step = 0, stage = 0; step < steps; ++step) {
     wait_for_copies<kStages - 1>();
     __syncwarp();
-    const uint32_t keys = stage + keys_offset<kPitch>();
-    const uint32_t values = stage + kWarpKeys * kPitch + values_offset<kPitch>();
+    const uint32_t tile = shared_address(own.ring) + stage * kStageBytes;
+    const uint32_t keys = tile + keys_offset<kPitch>();
+    const uint32_t values = tile + kWarpKeys * kPitch + values_offset<kPitch>();
+    const int next_page = loader.copied_page(step + kStages, own.pages[stage][lane_id()]);
 
     Scores scores = {};
     multiply_keys<kCache, kDims>(scores, keys, [&](int n, int i) { return shared.queries[n][i][lane_id()]; });
@@ -237,10 +248,10 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
     }
 
     __syncwarp();
-    loader.copy(step + kStages, next_page, stage);
-    next_page = loader.look_up(step + kStages + 1);
-    stage = stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
+    loader.copy(step + kStages, next_page, own, stage);
+    stage = stage == kStages - 1 ? 0 : stage + 1;
   }
+  __syncwarp();
   output.store<kOutputPitch>(own.outputs, kFp8);
   softmax.store(own);
 }
@@ -262,17 +273,21 @@ DEVICE void merge_warps(const Args& args, const Request& request, const Split& s
       sum = fmaf(shared.warps[w].sums[r], weights[w], sum);
     }
     const Normaliser normaliser(top, sum);
-    const RowWriter writer = writer_for(args, split, row, extras, normaliser.lse2, first_dim == 0);
+    float4 outs[kDims / 4 / kRowThreads] = {};
 #pragma unroll
-    for (int i = 0; i < kDims; i += 4 * kRowThreads) {
-      float4 out = {};
+    for (int i = 0; i < kDims / 4 / kRowThreads; ++i) {
 #pragma unroll
       for (int w = 0; w < kWarps; ++w) {
-        const float* dims = shared.warps[w].outputs + r * kOutputPitch + first_dim + i;
-        add_scaled(out, *reinterpret_cast<const float4*>(dims), weights[w]);
+        const float* dims = shared.warps[w].outputs + r * kOutputPitch + first_dim;
+        add_scaled(outs[i], reinterpret_cast<const float4*>(dims)[i * kRowThreads], weights[w]);
       }
-      writer.store(first_dim + i, scaled(out, normaliser.factor));
     }
+    writer_for(args, split, row, extras, normaliser.lse2, first_dim == 0).write([&](auto store) {
+#pragma unroll
+      for (int i = 0; i < kDims / 4 / kRowThreads; ++i) {
+        store(first_dim + 4 * i * kRowThreads, scaled(outs[i], normaliser.factor));
+      }
+    });
   }
 }
 
@@ -283,23 +298,12 @@ DECLARE_SHARED(Shared);
 KERNEL {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   const int warp = warp_id();
-  const RowTile rows(args);
-#if XSPLIT_EARLY & 1
-  let_successor_launch();
-  wait_for_predecessor();
-#else
-  wait_for_predecessor();
-  let_successor_launch();
-#endif
-
-  Schedule<false> schedule(args);
-  Request request;
-  Split split;
-  while (schedule.next(args, request, split)) {
-    if (rows.live_rows(args, request) <= 0) continue;
-    attend(args, schedule, request, split, rows, warp, shared);
-    __syncthreads();
-    merge_warps(args, request, split, rows, shared);
-    __syncthreads();
-  }
+  specialised<kRows <= 16>(args, [&](const Args& args) {
+    for_each_split<false>(args, [&](auto& schedule, auto& request, auto& split, auto& rows) {
+      attend(args, schedule, request, split, rows, warp, shared);
+      __syncthreads();
+      merge_warps(args, request, split, rows, shared);
+      __syncthreads();
+    });
+  });
 }

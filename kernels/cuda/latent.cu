@@ -1,8 +1,9 @@
 // The split kernel of `mla_decode` and `sparse_decode` for up to 16 rows a block.
 //
-// 512 output dims are too many for one warp's registers, so the four warps share a tile's keys and
+// 512 output dims are too many for one warp's registers, so the warps share a tile's keys and
 // divide its dims. Each copies and reads only its own slice; they meet to add up the scores.
 // fp8 is widened in registers. Its scales multiply the scores and the weights, never each value.
+#include "entry.cuh"
 #include "latent_keys.cuh"
 #include "split_results.cuh"
 #include "tiles.cuh"
@@ -10,27 +11,33 @@
 namespace {
 
 constexpr int kStages = XSPLIT_STAGES;
-constexpr int kWarps = 4;
+constexpr int kWarps = XSPLIT_THREADS / 32;
 constexpr int kRowGroups = kRows / 8;
 constexpr int kKeyGroups = kTile / 16;
 constexpr bool kPacked = kFormat != Format::kPlain;
-static_assert(XSPLIT_THREADS == 32 * kWarps && kTile == 32 && (kRows == 8 || kRows == 16));
+static_assert((kWarps == 4 || kWarps == 8) && kTile == 32 && (kRows == 8 || kRows == 16));
 
-// A warp's slice: two parts of 64 value dims, and 16 of the dims that only keys have.
+// A warp's slice: parts of 64 value dims, and for the first four, 16 of the dims that only keys have.
 constexpr int kPartDims = 64;
-constexpr int kSliceDims = 2 * kPartDims;
+constexpr int kSliceDims = kValueDims / kWarps;
+constexpr int kParts = kSliceDims / kPartDims;
 constexpr int kTailDims = 16;
-constexpr bool kHasTail = kKeyDims > kValueDims;
 
-// A row is the token's record. "v4" appends a word of exponents for each warp.
+// A row is the token's record.
 constexpr int kPitch = kRecordBytes + (kFormat == Format::kV32 ? 0 : 16);
-constexpr int kScalesOffset = kFormat == Format::kV4 ? kRecordBytes : kFp8Dims;
 constexpr int kStageBytes = kTile * kPitch;
 static_assert(kPitch % 32 == 16, "ldmatrix needs an odd pitch in 16-byte units");
 
 // In the softmax, eight threads share a row, with four keys each.
 constexpr int kRowThreads = kTile / 4;
 constexpr int kScorePitch = kTile + 4, kWeightPitch = kTile + 8, kOutputPitch = kValueDims + 4;
+
+// What a warp keeps beside each stage of the ring, with an entry for each key.
+struct alignas(16) StageNotes {
+  WideIndex next_found[kTile];  // for the step that will refill the stage
+  uint32_t scales[kPacked ? kTile : 1];  // the word of the cache that holds the slice's
+  uint32_t present;
+};
 
 struct alignas(16) Shared {
   union {
@@ -40,7 +47,8 @@ struct alignas(16) Shared {
   float scores[kWarps][kRows * kScorePitch];
   float weights[kRows * kWeightPitch];
   float rescales[kRows];
-  uint32_t present[kWarps][kStages];  // a bit for each key of a stage
+  float2 tops_and_sums[kRows];
+  StageNotes notes[kWarps][kStages];
 };
 
 using Scores = float[kKeyGroups][kRowGroups][4];
@@ -50,60 +58,60 @@ struct Slice {
 
   DEVICE int first_dim(int part) const { return warp * kSliceDims + part * kPartDims; }
   DEVICE int tail_dim() const { return kValueDims + warp * kTailDims; }
+  DEVICE bool has_tail() const { return kKeyDims > kValueDims && (kWarps == 4 || warp < 4); }
   // Only the very last part of "v4" differs from the rest.
   DEVICE bool is_fp8(int part) const {
-    return kPacked && (kFormat == Format::kV32 || part == 0 || warp < kWarps - 1);
+    return kPacked && (kFormat == Format::kV32 || part < kParts - 1 || warp < kWarps - 1);
   }
 
-  DEVICE float scale(const char* stage, int key, int part) const {
-    const char* word = stage + key * kPitch + kScalesOffset + 4 * warp;
-    if constexpr (kFormat == Format::kV32) return *reinterpret_cast<const float*>(word);
-    return power_of_two(static_cast<uint8_t>(word[warp % 2 * 2 + part]));
+  DEVICE float scale(const StageNotes& notes, int key, int part) const {
+    if constexpr (kFormat == Format::kV32) return __uint_as_float(notes.scales[key]);
+    return power_of_two(notes.scales[key] >> (warp * kParts + part) % 4 * 8 & 0xff);
   }
 
   // Lane i brings key i.
-  DEVICE void copy(uint32_t stage, LatentKey key, bool unaligned) const {
+  DEVICE void copy(uint32_t stage, StageNotes& notes, LatentKey key, bool unaligned) const {
+    const auto copy_bytes = [&]<int kBytes>(int first) {
+      copy_rows<kBytes, kPitch>(stage + first, key.record, first, unaligned);
+    };
+    const uint32_t present = __ballot_sync(kAllLanes, key.record.present);
+    if (lane_id() == 0) notes.present = present;
     const int first = record_offset(first_dim(0));
     if constexpr (kPacked) {
-      copy_rows<kSliceDims, kPitch>(stage + first, key.record, first, unaligned);
-      if (!is_fp8(1)) {
-        const int rest = first + kSliceDims;
-        copy_rows<kPartDims, kPitch>(stage + rest, key.record, rest, unaligned);
-      }
-      const uint32_t word = stage + lane_id() * kPitch + kScalesOffset + 4 * warp;
-      const char* scales = key.scales + 4 * (kFormat == Format::kV4 ? warp / 2 : warp);
+      copy_bytes.operator()<kSliceDims>(first);
+      if (!is_fp8(kParts - 1)) copy_bytes.operator()<kPartDims>(first + kSliceDims);
+      constexpr int kWordDims = kFormat == Format::kV4 ? 256 : 128;
+      const uint32_t word = shared_address(notes.scales + lane_id());
+      const char* scales = key.scales + first_dim(0) / kWordDims * 4;
       if (unaligned) {
         copy_row_unaligned(word, scales, 4, key.record.present);
       } else {
         copy_async<4>(word, scales, key.record.present);
       }
     } else {
-      copy_rows<2 * kSliceDims, kPitch>(stage + first, key.record, first, unaligned);
+      copy_bytes.operator()<2 * kSliceDims>(first);
     }
-    if constexpr (kHasTail) {
-      const int tail = record_offset(tail_dim());
-      copy_rows<2 * kTailDims, kPitch>(stage + tail, key.record, tail, unaligned);
-    }
+    if (has_tail()) copy_bytes.operator()<2 * kTailDims>(record_offset(tail_dim()));
   }
 };
 
 struct Queries {
-  QueryTile<kPartDims> parts[2][kRowGroups];
+  QueryTile<kPartDims> parts[kParts][kRowGroups];
   QueryTile<kTailDims> tail[kRowGroups];
-  float2 factors[2][kRowGroups];  // undo the scaling to float16, for rows 2t and 2t + 1
+  float2 factors[kParts][kRowGroups];  // undo the scaling to float16, for rows 2t and 2t + 1
 
   DEVICE void load(int n, const char* row, Slice slice) {
 #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int part = 0; part < kParts; ++part) {
       parts[part][n].load(row, slice.first_dim(part), slice.is_fp8(part));
     }
-    if constexpr (kHasTail) tail[n].load(row, slice.tail_dim(), false);
+    if (slice.has_tail()) tail[n].load(row, slice.tail_dim(), false);
   }
 
   DEVICE void prepare_for_fp8(const Args& args, Slice slice) {
 #pragma unroll
-    for (int i = 0; i < 2 * kRowGroups; ++i) {
-      const int part = i % 2, n = i / 2, lane = lane_id() % 4 * 8;
+    for (int i = 0; i < kParts * kRowGroups; ++i) {
+      const int part = i % kParts, n = i / kParts, lane = lane_id() % 4 * 8;
       const float factor = slice.is_fp8(part) ? parts[part][n].rescale_to_float16(args) : 1;
       factors[part][n] = {__shfl_sync(kAllLanes, factor, lane),
                           __shfl_sync(kAllLanes, factor, lane + 4)};
@@ -112,7 +120,7 @@ struct Queries {
 };
 
 template <Element kFp8>
-DEVICE void add_fp8_scores(Scores& scores, const char* stage, Slice slice, int part,
+DEVICE void add_fp8_scores(Scores& scores, const char* stage, const StageNotes& notes, Slice slice, int part,
                            const Queries& queries) {
   const uint32_t keys = shared_address(stage) + keys_offset<kPitch>() + slice.first_dim(part);
 #pragma unroll
@@ -121,7 +129,7 @@ DEVICE void add_fp8_scores(Scores& scores, const char* stage, Slice slice, int p
     multiply_keys<kFp8>(raw, keys + 16 * m * kPitch, queries.parts[part]);
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      const float scale = slice.scale(stage, 16 * m + lane_id() / 4 + c / 2 * 8, part);
+      const float scale = slice.scale(notes, 16 * m + lane_id() / 4 + c / 2 * 8, part);
 #pragma unroll
       for (int n = 0; n < kRowGroups; ++n) {
         const float2 factors = queries.factors[part][n];
@@ -132,7 +140,7 @@ DEVICE void add_fp8_scores(Scores& scores, const char* stage, Slice slice, int p
 }
 
 // The slice's share of every score of a tile.
-DEVICE void score_slice(const char* stage, Slice slice, const Queries& queries, bool fnuz,
+DEVICE void score_slice(const char* stage, const StageNotes& notes, Slice slice, const Queries& queries, bool fnuz,
                         float* shares) {
   Scores scores = {};
   const auto add_wide_scores = [&](int dim, const auto& tiles) {
@@ -141,16 +149,16 @@ DEVICE void score_slice(const char* stage, Slice slice, const Queries& queries, 
     for (int m = 0; m < kKeyGroups; ++m) multiply_keys<kWide>(scores[m], keys + 16 * m * kPitch, tiles);
   };
 #pragma unroll
-  for (int part = 0; part < 2; ++part) {
+  for (int part = 0; part < kParts; ++part) {
     if (!slice.is_fp8(part)) {
       add_wide_scores(slice.first_dim(part), queries.parts[part]);
     } else if (fnuz) {
-      add_fp8_scores<Element::kE4m3fnuz>(scores, stage, slice, part, queries);
+      add_fp8_scores<Element::kE4m3fnuz>(scores, stage, notes, slice, part, queries);
     } else {
-      add_fp8_scores<Element::kE4m3fn>(scores, stage, slice, part, queries);
+      add_fp8_scores<Element::kE4m3fn>(scores, stage, notes, slice, part, queries);
     }
   }
-  if constexpr (kHasTail) add_wide_scores(slice.tail_dim(), queries.tail);
+  if (slice.has_tail()) add_wide_scores(slice.tail_dim(), queries.tail);
   shares += lane_id() % 4 * 2 * kScorePitch + lane_id() / 4;
 #pragma unroll
   for (int i = 0; i < 4 * kKeyGroups * kRowGroups; ++i) {
@@ -190,33 +198,34 @@ struct Softmax {
     if (first == 0) shared.rescales[r] = rescale;
   }
 
-  DEVICE Normaliser finish() {
+  DEVICE void store(Shared& shared) {
 #pragma unroll
     for (int reach = 1; reach < kRowThreads; reach *= 2) sum += __shfl_xor_sync(kAllLanes, sum, reach);
-    return {top, sum};
+    if (threadIdx.x % kRowThreads == 0) shared.tops_and_sums[threadIdx.x / kRowThreads] = {top, sum};
   }
 };
 
-using Output = OutputTile<kPartDims, kRowGroups>[2];
+using Output = OutputTile<kPartDims, kRowGroups>[kParts];
 
-DEVICE void add_values(Output& output, const Shared& shared, const char* stage, Slice slice,
+DEVICE void add_values(Output& output, const Shared& shared, const char* stage, const StageNotes& notes, Slice slice,
                        bool fnuz) {
   const int g = lane_id() / 4, pair = lane_id() % 4 * 2;
 #pragma unroll
   for (int n = 0; n < kRowGroups; ++n) {
     const float2 factors = *reinterpret_cast<const float2*>(shared.rescales + 8 * n + pair);
     if (__any_sync(kAllLanes, factors.x != 1 || factors.y != 1)) {
-      output[0].rescale(n, factors), output[1].rescale(n, factors);
+#pragma unroll
+      for (auto& part : output) part.rescale(n, factors);
     }
   }
 #pragma unroll
-  for (int part = 0; part < 2; ++part) {
+  for (int part = 0; part < kParts; ++part) {
     const auto add_part = [&]<bool kFp8>() {
 #pragma unroll
       for (int m = 0; m < kKeyGroups; ++m) {
         const auto weights_of = [&](int n, int key) {
           float2 p = *reinterpret_cast<const float2*>(shared.weights + (8 * n + g) * kWeightPitch + key);
-          if (kFp8) p = {p.x * slice.scale(stage, key, part), p.y * slice.scale(stage, key + 1, part)};
+          if (kFp8) p = {p.x * slice.scale(notes, key, part), p.y * slice.scale(notes, key + 1, part)};
           return pack<kWide>(p.x, p.y);
         };
         uint2 weights[kRowGroups];
@@ -242,20 +251,20 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
   const LatentKeys keys(args, request, split);
   const auto copy = [&](int step, WideIndex found, int slot) {
     if (step < split.tiles()) {
-      const LatentKey key = keys.locate(step, lane_id(), found);
-      const uint32_t present = __ballot_sync(kAllLanes, key.record.present);
-      if (lane_id() == 0) shared.present[slice.warp][slot] = present;
-      slice.copy(shared_address(shared.ring) + slot * kStageBytes, key, args.flags & kUnaligned);
+      StageNotes& notes = shared.notes[slice.warp][slot];
+      slice.copy(shared_address(shared.ring) + slot * kStageBytes, notes, keys.locate(step, lane_id(), found),
+                 args.flags & kUnaligned);
+      keys.copy_entry(step + kStages, lane_id(), notes.next_found[lane_id()]);
     }
     commit_copies();
   };
 
   // Start every read that depends only on the schedule before waiting for any.
-  WideIndex found[kStages + 1];
+  WideIndex found[kStages];
 #pragma unroll
-  for (int step = 0; step <= kStages; ++step) found[step] = keys.look_up(step, lane_id());
+  for (int step = 0; step < kStages; ++step) found[step] = keys.look_up(step, lane_id());
   // Spare rows repeat the last live one, and are never written.
-  const int last_row = rows.live_rows(args, request) - 1, r = threadIdx.x / kRowThreads;
+  const int last_row = rows.live_rows(args, request) - 1;
   Queries queries;
 #pragma unroll
   for (int n = 0; n < kRowGroups; ++n) {
@@ -266,12 +275,14 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
   for (int step = 0; step < kStages; ++step) {
     copy(step, found[0], step);
 #pragma unroll
-    for (int i = 0; i < kStages; ++i) found[i] = found[i + 1];
+    for (int i = 0; i + 1 < kStages; ++i) found[i] = found[i + 1];
   }
-  WideIndex next_found = found[0];
   if (slice.warp == kWarps - 1) record_splits(args, schedule, request, split);
-  const Row own_row = rows.row(args, request, min(r, last_row));
-  const RowExtras extras(args, own_row.head, 0);
+  const Row own_row = rows.row(args, request, min(static_cast<int>(threadIdx.x) / kRowThreads, last_row));
+  constexpr int kRowWriters = XSPLIT_THREADS / kRows;
+  const int written = threadIdx.x / kRowWriters, first_dim = threadIdx.x % kRowWriters * 4;
+  const Row written_row = rows.row(args, request, min(written, last_row));
+  const RowExtras extras(args, written_row.head, 0);
   if constexpr (kPacked) queries.prepare_for_fp8(args, slice);
 
   const bool has_row = slice.warp < kRows * kRowThreads / 32;
@@ -282,10 +293,11 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
     wait_for_copies<kStages - 1>();
     __syncwarp();
     const char* stage = shared.ring + slot * kStageBytes;
-    score_slice(stage, slice, queries, keys.is_fnuz(step), shared.scores[slice.warp]);
+    const StageNotes& notes = shared.notes[slice.warp][slot];
+    score_slice(stage, notes, slice, queries, keys.is_fnuz(step), shared.scores[slice.warp]);
     __syncthreads();
     if (has_row) {
-      uint32_t visible = shared.present[slice.warp][slot];
+      uint32_t visible = notes.present;
       if constexpr (!kSparse) {
         const int count = visible_keys(args, request, own_row) - keys.first_key(step);
         visible &= (1ull << clamp(count, 0, kTile)) - 1;
@@ -293,30 +305,28 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
       softmax.weigh(shared, args.scale * kLog2e, visible);
     }
     __syncthreads();
-    add_values(output, shared, stage, slice, keys.is_fnuz(step));
+    add_values(output, shared, stage, notes, slice, keys.is_fnuz(step));
 
     __syncwarp();
-    copy(step + kStages, next_found, slot);
-    next_found = keys.look_up(step + kStages + 1, lane_id());
+    copy(step + kStages, keys.copied_entry(step + kStages, lane_id(), notes.next_found[lane_id()]), slot);
     slot = slot == kStages - 1 ? 0 : slot + 1;
   }
 
   // Through shared memory, so that each row leaves in whole sectors.
   __syncthreads();
 #pragma unroll
-  for (int part = 0; part < 2; ++part) {
+  for (int part = 0; part < kParts; ++part) {
     output[part].store<kOutputPitch>(shared.outputs + slice.first_dim(part), slice.is_fp8(part));
   }
-  const Normaliser normaliser = softmax.finish();
+  if (has_row) softmax.store(shared);
   __syncthreads();
-  if (r <= last_row) {
-    const int first_dim = threadIdx.x % kRowThreads * 4;
-    const RowWriter writer = writer_for(args, split, own_row, extras, normaliser.lse2, first_dim == 0);
-    const float* dims = shared.outputs + r * kOutputPitch + first_dim;
+  if (written <= last_row) {
+    const Normaliser normaliser(shared.tops_and_sums[written].x, shared.tops_and_sums[written].y);
+    const auto* dims = reinterpret_cast<const float4*>(shared.outputs + written * kOutputPitch + first_dim);
+    writer_for(args, split, written_row, extras, normaliser.lse2, first_dim == 0).write([&](auto store) {
 #pragma unroll
-    for (int i = 0; i < kValueDims; i += 4 * kRowThreads) {
-      writer.store(first_dim + i, scaled(*reinterpret_cast<const float4*>(dims + i), normaliser.factor));
-    }
+      for (int i = 0; i < kValueDims / 4; i += kRowWriters) store(first_dim + 4 * i, scaled(dims[i], normaliser.factor));
+    });
   }
   __syncthreads();
 }
@@ -328,20 +338,9 @@ DECLARE_SHARED(Shared);
 KERNEL {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   const Slice slice{warp_id()};
-  const RowTile rows(args);
-#if XSPLIT_EARLY & 1
-  let_successor_launch();
-  wait_for_predecessor();
-#else
-  wait_for_predecessor();
-  let_successor_launch();
-#endif
-
-  Schedule<kSparse> schedule(args);
-  Request request;
-  Split split;
-  while (schedule.next(args, request, split)) {
-    if (rows.live_rows(args, request) <= 0) continue;
-    attend(args, schedule, request, split, rows, slice, shared);
-  }
+  specialised<true>(args, [&](const Args& args) {
+    for_each_split<kSparse>(args, [&](auto& schedule, auto& request, auto& split, auto& rows) {
+      attend(args, schedule, request, split, rows, slice, shared);
+    });
+  });
 }

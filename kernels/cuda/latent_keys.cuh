@@ -22,8 +22,8 @@ DEVICE constexpr int record_offset(int dim) {
   return dim < kFp8Dims ? dim : kWideOffset + 2 * (dim - kFp8Dims);
 }
 
-// The factor of a "v4" exponent byte. Byte 0 is a subnormal.
-DEVICE float power_of_two(uint32_t exponent) { return __uint_as_float(max(exponent << 23, 1u << 22)); }
+// The factor of a "v4" exponent byte. Byte 0, which would be 2^-127, gives 0.
+DEVICE float power_of_two(uint32_t exponent) { return __uint_as_float(exponent << 23); }
 
 struct LatentKey {
   Source record;
@@ -38,7 +38,7 @@ class LatentKeys {
 
   DEVICE bool in_extra(int step) const { return kSparse && step >= split_.main_tiles; }
   DEVICE bool is_fnuz(int step) const {
-    return args_.flags & (in_extra(step) ? kExtraFnuz : kMainFnuz);
+    return in_extra(step) ? args_.flags & kExtraFnuz : args_.flags & kMainFnuz;
   }
 
   DEVICE int first_key(int step) const {
@@ -48,13 +48,21 @@ class LatentKeys {
 
   // Starts reading the page id or the slot of key `i` of a step.
   DEVICE WideIndex look_up(int step, int i) const {
-    const int key = first_key(step) + i;
-    if constexpr (!kSparse) return {table_.look_up(args_, key), 0};
-    const bool extra = in_extra(step);
-    if (step >= split_.tiles() || key >= (extra ? request_.extra : request_.end)) return {};
-    return WideIndex::load(extra ? args_.extra_indices : args_.main_indices,
-                           (extra ? request_.extra_origin : request_.origin) + key,
-                           args_.flags & (extra ? kExtraIndicesInt64 : kMainIndicesInt64));
+    if constexpr (!kSparse) return {table_.look_up(args_, first_key(step) + i), 0};
+    return is_listed(step, i) ? WideIndex::load(entry(step, i), 0, is_int64(step)) : WideIndex{};
+  }
+
+  // The same through shared memory, for the reason that paging.cuh gives.
+  DEVICE void copy_entry(int step, int i, WideIndex& slot) const {
+    if constexpr (!kSparse) return table_.copy_entry(args_, first_key(step) + i, slot.low);
+    if (!is_listed(step, i)) return;
+    copy_async<4>(shared_address(&slot.low), entry(step, i), true);
+    if (is_int64(step)) copy_async<4>(shared_address(&slot.high), entry(step, i) + 4, true);
+  }
+
+  DEVICE WideIndex copied_entry(int step, int i, const WideIndex& slot) const {
+    if constexpr (!kSparse) return {table_.copied_page(args_, first_key(step) + i, slot.low), 0};
+    return is_listed(step, i) ? WideIndex{slot.low, is_int64(step) ? slot.high : 0} : WideIndex{};
   }
 
   DEVICE LatentKey locate(int step, int i, WideIndex found) const {
@@ -81,6 +89,20 @@ class LatentKeys {
   }
 
  private:
+  DEVICE bool is_int64(int step) const {
+    return in_extra(step) ? args_.flags & kExtraIndicesInt64 : args_.flags & kMainIndicesInt64;
+  }
+
+  DEVICE bool is_listed(int step, int i) const {
+    return step < split_.tiles() && first_key(step) + i < (in_extra(step) ? request_.extra : request_.end);
+  }
+
+  DEVICE const char* entry(int step, int i) const {
+    const bool extra = in_extra(step);
+    const long long index = (extra ? request_.extra_origin : request_.origin) + first_key(step) + i;
+    return (extra ? args_.extra_indices : args_.main_indices) + index * (is_int64(step) ? 8 : 4);
+  }
+
   const Args& args_;
   const Request& request_;
   const Split& split_;

@@ -3,6 +3,7 @@
 // With this many rows arithmetic is the limit. The 64 x 512 output fills half of an SM's registers,
 // so three warpgroups divide the work: the first takes the scores, the softmax and the left half of
 // the output, the second the right half, and the third loads and widens the keys.
+#include "entry.cuh"
 #include "split_results.cuh"
 #include "wide_loader.cuh"
 
@@ -13,7 +14,7 @@ constexpr int kHalfDims = kValueDims / 2;
 constexpr int kKeySteps = kTile / 16;
 
 // What the block starts with, dealt out again.
-constexpr int kLeftRegisters = 208, kRightRegisters = 168, kLoaderRegisters = 128;
+constexpr int kLeftRegisters = 200, kRightRegisters = 168, kLoaderRegisters = 136;
 static_assert(kLeftRegisters + kRightRegisters + kLoaderRegisters == 3 * 168);
 
 using QueriesLoaded = NamedBarrier<1, kGroupThreads>;
@@ -28,6 +29,7 @@ struct Shared {
   char weights[kPanelBytes];
   float2 hand_over[kGroupThreads];
   RingState state;
+  Walk<kSparse> walks[XSPLIT_THREADS / 32];
 };
 
 using Output = float[kHalfDims / 2];
@@ -51,23 +53,23 @@ DEVICE void rescale(Output& output, float2 factors) {
   for (int i = 0; i < kHalfDims / 2; ++i) output[i] *= i % 4 < 2 ? factors.x : factors.y;
 }
 
-// Neighbouring lanes trade halves, so that each has four adjacent dims of one row: own_row(lane % 2).
+// `ends` is the top and sum of own_row(lane % 2).
 DEVICE void write_half(const Args& args, const Request& request, const Split& split,
-                       const RowTile& rows, const Output& output, int half, float2 top_and_sum) {
-  const bool odd = lane_id() % 2;
-  const int r = own_row(odd), first_dim = half * kHalfDims + lane_id() % 4 / 2 * 4;
-  const bool live = r < rows.live_rows(args, request);
-  const Row row = rows.row(args, request, live ? r : 0);
-  const Normaliser normaliser(top_and_sum.x, top_and_sum.y);
-  const RowWriter writer = writer_for(args, split, row, RowExtras(args, row.head, 0), normaliser.lse2,
-                                      live && first_dim == 0);
+                       const RowTile& rows, const Output& output, int half, float2 ends) {
+  const int first_dim = half * kHalfDims + lane_id() % 4 * 2;
 #pragma unroll
-  for (int j = 0; j < kHalfDims / 8; ++j) {
-    const float* own = output + 4 * j;
-    const float a = __shfl_xor_sync(kAllLanes, odd ? own[0] : own[2], 1);
-    const float b = __shfl_xor_sync(kAllLanes, odd ? own[1] : own[3], 1);
-    const float4 dims = odd ? float4{a, b, own[2], own[3]} : float4{own[0], own[1], a, b};
-    if (live) writer.store(first_dim + 8 * j, scaled(dims, normaliser.factor));
+  for (int which = 0; which < 2; ++which) {
+    const Normaliser normaliser(__shfl_sync(kAllLanes, ends.x, which, 4), __shfl_sync(kAllLanes, ends.y, which, 4));
+    if (own_row(which) >= rows.live_rows(args, request)) continue;
+    const Row row = rows.row(args, request, own_row(which));
+    const RowExtras extras(args, row.head, 0);
+    writer_for(args, split, row, extras, normaliser.lse2, first_dim == 0).write([&](auto store) {
+#pragma unroll
+      for (int j = 0; j < kHalfDims / 8; ++j) {
+        const float* dims = output + 4 * j + 2 * which;
+        store(first_dim + 8 * j, float2{dims[0] * normaliser.factor, dims[1] * normaliser.factor});
+      }
+    });
   }
 }
 
@@ -114,7 +116,7 @@ struct Softmax {
     return {factors[0], factors[1]};
   }
 
-  // Of the row that this lane writes.
+  // Of own_row(lane % 2).
   DEVICE float2 top_and_sum() {
 #pragma unroll
     for (float& sum : sums) {
@@ -225,18 +227,6 @@ DEVICE void attend_right(const Args& args, const Request& request, const Split& 
   write_half(args, request, split, rows, output, 1, receive());
 }
 
-template <class Work>
-DEVICE void for_each_split(const Args& args, Work work) {
-  const RowTile rows(args);
-  Schedule<kSparse> schedule(args);
-  Request request;
-  Split split;
-  unsigned tiles_so_far = 0;
-  while (schedule.next(args, request, split)) {
-    if (rows.live_rows(args, request) > 0) work(schedule, request, split, rows, tiles_so_far);
-  }
-}
-
 }  // namespace
 
 DECLARE_SHARED(Shared);
@@ -249,25 +239,24 @@ KERNEL {
   }
   __syncthreads();
   const int warp = warp_id();
-  wait_for_predecessor();
-  let_successor_launch();
+  unsigned tiles_so_far = 0;
 
   if (warp < 4) {
     grow_registers<kLeftRegisters>();
-    for_each_split(args, [&](auto&, auto& request, auto& split, auto& rows, unsigned& used) {
-      attend_left(args, request, split, rows, shared, used);
-    });
+    for_each_split<kSparse>(args, [&](auto&, auto& request, auto& split, auto& rows) {
+      attend_left(args, request, split, rows, shared, tiles_so_far);
+    }, shared.walks + warp);
   } else if (warp < 8) {
-    for_each_split(args, [&](auto& schedule, auto& request, auto& split, auto& rows, unsigned& used) {
+    for_each_split<kSparse>(args, [&](auto& schedule, auto& request, auto& split, auto& rows) {
       if (warp == 4) record_splits(args, schedule, request, split);
-      attend_right(args, request, split, rows, shared, used);
-    });
+      attend_right(args, request, split, rows, shared, tiles_so_far);
+    }, shared.walks + warp);
   } else {
     shrink_registers<kLoaderRegisters>();
-    for_each_split(args, [&](auto&, auto& request, auto& split, auto&, unsigned& filled) {
-      args.flags & kUnaligned ? load_split<true>(args, request, split, shared.ring, shared.state, filled)
-                              : load_split<false>(args, request, split, shared.ring, shared.state, filled);
-    });
+    for_each_split<kSparse>(args, [&](auto&, auto& request, auto& split, auto&) {
+      args.flags & kUnaligned ? load_split<true>(args, request, split, shared.ring, shared.state, tiles_so_far)
+                              : load_split<false>(args, request, split, shared.ring, shared.state, tiles_so_far);
+    }, shared.walks + warp);
     // Copies must not outlive their thread.
     commit_copies();
     wait_for_copies<0>();

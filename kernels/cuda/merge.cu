@@ -16,6 +16,40 @@ DEVICE bool has_owner(const Args& args, int token) {
          token < load_index(args.cu_seqlens_q, args.batch, int64);
 }
 
+// A lane's view of scratch: split `base`, and every merge_ways-th after it.
+struct Partials {
+  const float* lse;
+  const float* out;
+  unsigned lse_step, out_step;
+
+  DEVICE Partials(const Args& args, const Row& row, int dim, int base) {
+    const Scratch scratch(args);
+    const long long index = Scratch::index(args, row, base);
+    lse = scratch.lses + index;
+    out = scratch.outs + index * args.value_dim + dim;
+    lse_step = args.merge_ways * args.split_slots * args.q_heads;
+    out_step = lse_step * args.value_dim;
+  }
+};
+
+template <int kCount>
+struct Batch {
+  float lses[kCount];
+  float4 outs[kCount];
+
+  // Entries from `begin` to `end`; the others are empty splits.
+  DEVICE void load(const Partials& from, int begin, int end) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      lses[i] = -kInfinity, outs[i] = {};
+      if (i >= begin && i < end) {
+        lses[i] = from.lse[uint64_t{from.lse_step} * i];
+        outs[i] = *reinterpret_cast<const float4*>(from.out + uint64_t{from.out_step} * i);
+      }
+    }
+  }
+};
+
 struct State {
   float top = kLowest, sum = 0;
   float4 out = {};
@@ -26,91 +60,136 @@ struct State {
     sum *= factor;
     out = scaled(out, factor);
   }
+
+  // Adds the first `count` entries. An empty split changes no bit.
+  template <int kCount>
+  DEVICE void add(const Batch<kCount>& batch, int count) {
+    float new_top = top;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) new_top = i < count ? fmaxf(new_top, batch.lses[i]) : new_top;
+    rebase(new_top);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i >= count) continue;
+      const float weight = fast_exp2(batch.lses[i] - top);
+      sum += weight;
+      add_scaled(out, batch.outs[i], weight);
+    }
+  }
+
+  DEVICE void join_ways(int warp_columns) {
+    if (warp_columns == 32) return;
+    float new_top = top;
+#pragma unroll
+    for (int reach = 16; reach > 0; reach /= 2) {
+      if (reach >= warp_columns) new_top = fmaxf(new_top, __shfl_xor_sync(kAllLanes, new_top, reach));
+    }
+    rebase(new_top);
+#pragma unroll
+    for (int reach = 16; reach > 0; reach /= 2) {
+      if (reach < warp_columns) break;
+      const auto add = [=](float& x) { x += __shfl_xor_sync(kAllLanes, x, reach); };
+      add(sum), add(out.x), add(out.y), add(out.z), add(out.w);
+    }
+  }
 };
 
-DEVICE State merge_own_splits(const Args& args, const Row& row, int dim, int way, int first,
-                              int end) {
-  const Scratch scratch(args);
-  const int ways = args.merge_ways;
-  // Splits at fixed positions keep their place in the sum when a window drops earlier ones.
-  const int origin = args.mode == kPositional ? first & -(kBatch * ways) : first;
-  State state;
-  for (int base = origin + way; base < end; base += kBatch * ways) {
-    float lses[kBatch], top = state.top;
-    float4 outs[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int split = base + i * ways;
-      const long long index = Scratch::index(args, row, split);
-      const bool live = split >= first && split < end;
-      lses[i] = live ? scratch.lses[index] : -kInfinity;
-      outs[i] = live ? *reinterpret_cast<float4*>(scratch.outs + index * args.value_dim + dim)
-                     : float4{};
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) top = fmaxf(top, lses[i]);
-    state.rebase(top);
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const float weight = fast_exp2(lses[i] - top);
-      state.sum += weight;
-      add_scaled(state.out, outs[i], weight);
-    }
+class Column {
+ public:
+  DEVICE explicit Column(const Args& args)
+      : args_(args), way_bits_(31 - __clz(args.merge_ways)), way_(lane_id() >> (5 - way_bits_)) {
+    const int warp = (blockIdx.x * XSPLIT_THREADS + threadIdx.x) / 32;
+    const unsigned column = warp * warp_columns() + (lane_id() & (warp_columns() - 1));
+    const unsigned head_columns = args.value_dim / 4;
+    const int head = column / head_columns;
+    dim_ = (column - head * head_columns) * 4;
+    writes_ = way_ == 0 && head < args.q_heads;
+    head_ = min(head, args.q_heads - 1);
   }
-  return state;
-}
 
-DEVICE void join_ways(State& state, int warp_columns) {
-  float top = state.top;
-  for (int reach = warp_columns; reach < 32; reach *= 2) {
-    top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, reach));
+  DEVICE Row row(int token) const {
+    const int request = divide_small(token, args_.batch_tokens);
+    return {token, head_, request, token - request * args_.batch_tokens};
   }
-  state.rebase(top);
-  for (int reach = warp_columns; reach < 32; reach *= 2) {
-    const auto add = [=](float& x) { x += __shfl_xor_sync(kAllLanes, x, reach); };
-    add(state.sum), add(state.out.x), add(state.out.y), add(state.out.z), add(state.out.w);
+
+  DEVICE Partials partials(const Row& row, int base) const { return {args_, row, dim_, base + way_}; }
+
+  // How many of this lane's splits, from `base` on, lie before `end`.
+  DEVICE int own_before(int base, int end) const { return (end - base - way_ + args_.merge_ways - 1) >> way_bits_; }
+
+  DEVICE State merge(const Row& row, int first, int end) const {
+    State state;
+    // Splits at fixed positions keep their place in the sum when a window drops earlier ones.
+    int base = args_.mode == kPositional ? first & -(kBatch << way_bits_) : first;
+    const auto add_batch = [&](auto batch) {
+      batch.load(partials(row, base), own_before(base, first), own_before(base, end));
+      state.add(batch, kBatch);
+    };
+    if (end - base <= 2 << way_bits_) {
+      add_batch(Batch<2>{});
+    } else {
+#pragma unroll 1
+      for (; base < end; base += kBatch << way_bits_) add_batch(Batch<kBatch>{});
+    }
+    return state;
   }
-}
+
+  DEVICE void finish(const Row& row, State state, RowExtras extras) const {
+    state.join_ways(warp_columns());
+    const Normaliser normaliser(state.top, state.sum);
+    if (!writes_) return;
+    RowWriter::final(args_, row, extras, normaliser.lse2, dim_ == 0).write([&](auto store) {
+      store(dim_, scaled(state.out, normaliser.factor));
+    });
+  }
+
+ private:
+  DEVICE int warp_columns() const { return 32 >> way_bits_; }
+
+  const Args& args_;
+  int way_bits_, way_, head_, dim_;
+  bool writes_;
+};
 
 }  // namespace
 
 KERNEL {
-  const int warp_columns = 32 / args.merge_ways, way = lane_id() / warp_columns;
-  const int warp = (blockIdx.x * XSPLIT_THREADS + threadIdx.x) / 32;
-  const int column = warp * warp_columns + lane_id() % warp_columns;
-  const int head_columns = args.value_dim / 4, dim = column % head_columns * 4;
-  const bool writes = way == 0 && column < args.q_heads * head_columns;
-  const int head = min(column / head_columns, args.q_heads - 1), kv_head = head / args.group;
-  const auto row_of = [&](int token) {
-    return Row{token, head, token / args.batch_tokens, token % args.batch_tokens};
-  };
-  Row row = row_of(blockIdx.y);
-
-#if XSPLIT_EARLY & 2
-  let_successor_launch();
-  wait_for_predecessor();
-#else
-  wait_for_predecessor();
+#if XSPLIT_EARLY
   let_successor_launch();
 #endif
-  int2 record = Scratch(args).records[row.token];
-  const RowExtras extras(args, head, kv_head);
-  while (row.token < args.tokens) {
+  const Column column(args);
+  Row row = column.row(blockIdx.y);
+  const int kv_head = row.head / args.group;
+  const int2* records = Scratch(args).records;
+
+  // A lone request's splits begin at 0, so they can be fetched beside its record and not after it.
+  if (args.batch == 1 && gridDim.y == args.tokens && !args.cu_seqlens_q && !args.window &&
+      !args.seq_starts && args.split_limit <= kBatch * args.merge_ways) {
+    const Partials partials = column.partials(row, 0);
+    const int possible = column.own_before(0, args.split_limit);
+    wait_for_predecessor();
+    let_successor_launch();
+    const int end = records[row.token].y;
+    Batch<kBatch> batch;
+    batch.load(partials, 0, possible);
+    const RowExtras extras(args, row.head, kv_head);
+    State state;
+    state.add(batch, column.own_before(0, end));
+    if (end > 1) column.finish(row, state, extras);
+    return;
+  }
+
+  wait_for_predecessor();
+  let_successor_launch();
+  int2 record = records[row.token];
+  const RowExtras extras(args, row.head, kv_head);
+  for (int token = blockIdx.y; token < args.tokens; token += gridDim.y) {
     // Bad query bounds can leave a record unwritten, and it must not lead out of scratch.
     const int first = clamp(record.x, 0, args.split_limit);
-    const int end = has_owner(args, row.token) ? clamp(record.y, first, args.split_limit) : first;
-    const int next = row.token + gridDim.y;
-    if (next < args.tokens) record = Scratch(args).records[next];
-    if (end - first != 1) {
-      State state = merge_own_splits(args, row, dim, way, first, end);
-      join_ways(state, warp_columns);
-      const Normaliser normaliser(state.top, state.sum);
-      if (writes) {
-        RowWriter::final(args, row, extras, normaliser.lse2, dim == 0)
-            .store(dim, scaled(state.out, normaliser.factor));
-      }
-    }
-    if (next >= args.tokens) break;
-    row = row_of(next);
+    const int end = has_owner(args, token) ? clamp(record.y, first, args.split_limit) : first;
+    if (token + gridDim.y < args.tokens) record = records[token + gridDim.y];
+    if (end - first == 1) continue;
+    row = column.row(token);
+    column.finish(row, column.merge(row, first, end), extras);
   }
 }

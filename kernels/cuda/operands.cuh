@@ -15,16 +15,22 @@ DEVICE int page_of(int position, unsigned magic, int shift) {
   return (uint64_t{magic} * static_cast<unsigned>(position)) >> shift;
 }
 
-// Exact for n < 2^21, at a third of the latency of an integer division.
+constexpr int kSmall = 1 << 21;
+
+// Exact for n < kSmall, at a third of the latency of an integer division.
 DEVICE int divide_small(int n, int d) { return (n + 0.5f) * fast_reciprocal(d); }
 
 DEVICE uint64_t divide(uint64_t n, uint64_t d) {
-  return (n | d) < 1 << 21 ? divide_small(n, d) : n / d;
+  return (n | d) < kSmall ? divide_small(n, d) : n / d;
+}
+
+DEVICE const char* index_address(const char* tensor, unsigned i, bool int64) {
+  return tensor + uint64_t{i} * (int64 ? 8u : 4u);
 }
 
 // The low word of an int32 or int64. Every valid length, bound and page id fits in it.
 DEVICE int load_index(const char* tensor, unsigned i, bool int64) {
-  return *reinterpret_cast<const int*>(tensor + uint64_t{i} * (int64 ? 8u : 4u));
+  return *reinterpret_cast<const int*>(index_address(tensor, i, int64));
 }
 
 DEVICE int load_clamped(const char* tensor, unsigned i, bool int64, int most) {

@@ -1,4 +1,7 @@
-// Finds a key of a paged cache, in two steps so that the table is read ahead of its use.
+// Finds a key of a paged cache.
+//
+// Loads return in order, so a table entry that is asked for behind a tile's copies arrives only with
+// them. Main loops therefore copy entries to shared memory, a whole ring ahead of their use.
 #pragma once
 
 #include "schedule.cuh"
@@ -24,16 +27,28 @@ class PageTable {
 
   // Starts reading the page id of a position.
   DEVICE int look_up(const Args& args, int position) const {
-    const bool wanted = static_cast<unsigned>(position - begin_) < keys_;
-    int page = wanted ? request_ : kNoPage;
-    if (wanted && args.block_table) {
-      page = load_index(entries_, page_of(position, args.page_magic, args.page_shift),
-                        args.flags & kBlockTableInt64);
-    }
+    int page = wants(position) ? request_ : kNoPage;
+    if (wants(position) && args.block_table) page = *reinterpret_cast<const int*>(entry(args, position));
     return page;
   }
 
+  DEVICE void copy_entry(const Args& args, int position, int& slot) const {
+    if (wants(position) && args.block_table) copy_async<4>(shared_address(&slot), entry(args, position), true);
+  }
+
+  // The page id of a position, once copy_entry() has landed.
+  DEVICE int copied_page(const Args& args, int position, const int& slot) const {
+    return !wants(position) ? kNoPage : args.block_table ? slot : request_;
+  }
+
  private:
+  DEVICE bool wants(int position) const { return static_cast<unsigned>(position - begin_) < keys_; }
+
+  DEVICE const char* entry(const Args& args, int position) const {
+    return index_address(entries_, page_of(position, args.page_magic, args.page_shift),
+                         args.flags & kBlockTableInt64);
+  }
+
   const char* entries_;
   int request_, begin_;
   unsigned keys_;

@@ -70,6 +70,13 @@ DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// Into memory that is known to be global, which the compiler cannot always tell.
+template <class T>
+DEVICE void store_global(char* to, T value) {
+  __builtin_assume(__isGlobal(to));
+  *reinterpret_cast<T*>(to) = value;
+}
+
 DEVICE void store_shared(uint32_t to, uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
 }
@@ -134,10 +141,12 @@ DEVICE float float16_to_float(uint16_t bits) {
   return value;
 }
 
-DEVICE uint32_t e4m3fn_to_float16(uint16_t two_bytes) {
-  uint32_t pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(two_bytes));
-  return pair;
+template <bool kHigh>
+DEVICE uint32_t e4m3fn_to_float16(uint32_t word) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(halves[kHigh]));
+  return word;
 }
 
 template <Element kType>

@@ -72,14 +72,16 @@ class RowWriter {
     return {reinterpret_cast<char*>(scratch.outs + index * args.value_dim), 1, kToScratch};
   }
 
-  // Four dims of the normalised output.
-  DEVICE void store(int dim, float4 v) const {
+  // `produce(store)` calls store(dim, float2 or float4) with the normalised output.
+  template <class Produce>
+  DEVICE void write(Produce produce) const {
     if (kind_ == kToScratch) {
-      *reinterpret_cast<float4*>(row_ + 4 * dim) = v;
-      return;
+      produce([&](int dim, auto v) { store_global(row_ + 4 * dim, v); });
+    } else if (kind_ == kToBfloat16) {
+      produce([&](int dim, auto v) { store_rounded<Element::kBfloat16>(dim, v); });
+    } else {
+      produce([&](int dim, auto v) { store_rounded<Element::kFloat16>(dim, v); });
     }
-    v = scaled(v, factor_);
-    *reinterpret_cast<uint2*>(row_ + 2 * dim) = {rounded(v.x, v.y), rounded(v.z, v.w)};
   }
 
  private:
@@ -87,9 +89,15 @@ class RowWriter {
 
   DEVICE RowWriter(char* row, float factor, Kind kind) : row_(row), factor_(factor), kind_(kind) {}
 
-  DEVICE uint32_t rounded(float low, float high) const {
-    return kind_ == kToBfloat16 ? pack<Element::kBfloat16>(low, high)
-                                : pack<Element::kFloat16>(low, high);
+  template <Element kType>
+  DEVICE void store_rounded(int dim, float4 v) const {
+    v = scaled(v, factor_);
+    store_global(row_ + 2 * dim, uint2{pack<kType>(v.x, v.y), pack<kType>(v.z, v.w)});
+  }
+
+  template <Element kType>
+  DEVICE void store_rounded(int dim, float2 v) const {
+    store_global(row_ + 2 * dim, pack<kType>(v.x * factor_, v.y * factor_));
   }
 
   char* row_;

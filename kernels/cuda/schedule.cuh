@@ -104,10 +104,11 @@ class FixedSplits {
     }
     const int keys = request.extra ? request.main_tiles() * kTile + request.extra
                                    : request.end - request.first_tile() * kTile;
-    int step = 0;
-#pragma unroll 1
-    while (keys > args.step_keys[step]) ++step;
-    const int most = args.step_splits[step];
+    int most = args.step_splits[0];
+    if (keys > args.step_keys[0]) {
+#pragma unroll
+      for (int i = 1; i < kMaxSteps; ++i) most = keys > args.step_keys[i - 1] ? args.step_splits[i] : most;
+    }
     chunk_ = max(args.min_tiles, divide_small(request.cost() - 1, most) + 1);
     end = divide_small(request.cost() - 1, chunk_) + 1;
   }
@@ -159,6 +160,18 @@ class Schedule {
       share_ = 1;
       return;
     }
+    if (args.batch == 1) {
+      // The same arithmetic as below, without the search and within 32 bits.
+      const int cost = Request::load<kSparse>(args, 0).cost(), team = blockIdx.y;
+      if (cost * static_cast<uint64_t>(args.teams) < kSmall) {
+        const int least = args.mode == kBalanced ? args.min_tiles : 1;
+        const int teams = clamp(divide_small(cost, least), 1, args.teams);
+        const int begin = divide_small(team * cost, teams);
+        total_ = cost, teams_ = teams;
+        if (team < teams) offset_ = -begin, share_ = divide_small((team + 1) * cost, teams) - begin;
+        return;
+      }
+    }
     const int first_costs = cost_or_zero(args, lane_id());
     uint64_t own = first_costs;
 #pragma unroll 4
@@ -167,8 +180,10 @@ class Schedule {
              __reduce_add_sync(kAllLanes, static_cast<unsigned>(own) & 0xffffff);
     teams_ = live_teams(args);
     if (blockIdx.y >= teams_) return;
-    const uint64_t begin = share_begin(blockIdx.y);
-    share_ = share_begin(blockIdx.y + 1) - begin;
+    // Odd lanes take the share's end, so that the two divisions cost the time of one.
+    const uint64_t border = share_begin(blockIdx.y + lane_id() % 2);
+    const uint64_t begin = __shfl_sync(kAllLanes, border, 0);
+    share_ = __shfl_sync(kAllLanes, border, 1) - begin;
     find_request(args, begin, first_costs);
   }
 

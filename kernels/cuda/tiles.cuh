@@ -12,7 +12,7 @@ constexpr bool is_fp8(Element type) { return type > Element::kFloat16; }
 template <Element kType, bool kHigh>
 DEVICE uint32_t widen_to_float16(uint32_t word) {
   if constexpr (kType == Element::kE4m3fn) {
-    return e4m3fn_to_float16(kHigh ? word >> 16 : word);
+    return e4m3fn_to_float16<kHigh>(word);
   } else if constexpr (kType == Element::kE5m2) {
     return permute_bytes(word, kHigh ? 0x3424 : 0x1404);
   } else {

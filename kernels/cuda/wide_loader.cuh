@@ -125,7 +125,7 @@ DEVICE void load_split(const Args& args, const Request& request, const Split& sp
                        RingState& state, unsigned& filled) {
   const LatentKeys keys(args, request, split);
   const auto row_of = [](int half) { return threadIdx.x % kGroupThreads / 4 + 32 * half; };
-  KeyQuarter quarters[2];
+  KeyQuarter quarters[2] = {};
   WideIndex found[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) found[half] = keys.look_up(0, row_of(half));

@@ -17,7 +17,11 @@ _EVEN_FIT = 0.85
 # Up to this many keys, the merge's launch costs more than splitting saves.
 _SHORT_KEYS = 256
 _MAX_TEAMS = 2**15
+MERGE_COLUMN_DIMS = 4  # a merge thread holds this many dims of one head
+_SPLITS_IN_FLIGHT = 8  # of one merge thread
+_MERGE_THREADS = 2**16
 _MAX_MERGE_WAYS = 32
+_TYPICAL_TOKENS = 16  # stands in for the batch where that must not affect the merge
 _SCRATCH_ALIGNMENT = 256
 
 
@@ -117,8 +121,12 @@ def _most_chunks(schedule: Schedule, tiles: int, longest: Extent, tile: int) -> 
     return min(schedule.max_chunks, ceil_div(tiles, shortest))
 
 
-def _ways(splits: int) -> int:
-    return min(_MAX_MERGE_WAYS, 1 << (max(1, splits) - 1).bit_length())
+def _merge_ways(shape: Shape, tokens: int, splits: int) -> int:
+    """Enough to have all of `splits` in flight at once, while the merge stays small."""
+    columns = tokens * shape.q_heads * shape.value_dim // MERGE_COLUMN_DIMS
+    wanted = 1 << (ceil_div(splits, _SPLITS_IN_FLIGHT) - 1).bit_length()
+    affordable = 1 << max(0, (_MERGE_THREADS // columns).bit_length() - 1)
+    return min(_MAX_MERGE_WAYS, wanted, affordable)
 
 
 def _balanced_teams(problem: Problem, kernel: Kernel, schedule: Balanced) -> int | None:
@@ -142,8 +150,7 @@ def lay_out(problem: Problem, kernel: Kernel, schedule: Schedule) -> Launch:
     tiling = (shape.kv_heads, ceil_div(group_size(shape) * q_len, kernel.rows))
     if isinstance(schedule, Balanced):
         if teams := _balanced_teams(problem, kernel, schedule):
-            # Enough ways for an even batch, and for one request that takes every team.
-            ways = _ways(max(ceil_div(teams, 4 * problem.batch), teams // 32))
+            ways = _merge_ways(shape, problem.tokens, teams)
             scratch = Scratch.of(shape, problem.tokens, problem.tokens + teams * q_len)
             return Launch(kernel, schedule, *tiling, teams, teams, 1, q_len, ways, scratch)
         schedule = UNSPLIT
@@ -155,7 +162,7 @@ def lay_out(problem: Problem, kernel: Kernel, schedule: Schedule) -> Launch:
         return Launch(kernel, schedule, *tiling, min(problem.batch, _MAX_TEAMS), scratch=scratch)
     teams = resident_teams(kernel, shape, 1 if problem.ragged else q_len)
     # From the rule alone: the table's width must not change the order of the sum.
-    ways = _ways(ceil_div(schedule.max_chunks, 8))
+    ways = _merge_ways(shape, _TYPICAL_TOKENS, schedule.max_chunks)
     scratch = Scratch.of(shape, problem.tokens, problem.tokens * chunks)
     teams = min(teams, problem.batch * _most_tiles(problem, kernel.tile))
     return Launch(kernel, schedule, *tiling, teams, chunks, chunks, 1, ways, scratch)

@@ -5,7 +5,7 @@ from torch import Tensor
 from .. import _wheels
 from .._drivers.base import Driver, Launcher
 from .._errors import BackendError
-from .._launch import Kernel, Launch
+from .._launch import MERGE_COLUMN_DIMS, Kernel, Launch
 from .._problem import Operands, Problem
 from .._shapes import Shape, kernel_key
 from .._spec import abi
@@ -16,7 +16,6 @@ from .._splits import ceil_div
 from .arguments import pack_pointers, scalar_fields
 from .base import Runner
 
-_MERGE_COLUMN_DIMS = 4  # a merge thread holds this many dims of one head
 
 
 def native_kernels(target: Target, shape: Shape, sm_count: int) -> tuple[Kernel, ...]:
@@ -54,7 +53,7 @@ class NativeBackend:
 
     def _merge_grid(self, problem: Problem, launch: Launch) -> tuple[int, int]:
         """Blocks over one token's columns, and over tokens; the kernel strides over the rest."""
-        columns = problem.shape.q_heads * problem.shape.value_dim // _MERGE_COLUMN_DIMS
+        columns = problem.shape.q_heads * problem.shape.value_dim // MERGE_COLUMN_DIMS
         across = ceil_div(columns * launch.merge_ways, self._merge.threads)
         resident = self._merge.blocks_per_sm * self._driver.facts.sm_count
         return across, min(problem.tokens, ceil_div(resident, across))

@@ -65,7 +65,7 @@ def _latent(target: Target) -> Iterator[Variant]:
                 "latent.cu",
                 threads=128,
                 blocks_per_sm=_blocks_per_sm(target),
-                defines=defines | {"STAGES": 4 if key.cache in _FORMATS else 2},
+                defines=defines | {"STAGES": 3 if key.cache in _FORMATS else 2},
                 serves=(key,),
                 rows=rows,
                 tile=32,

@@ -1,0 +1,66 @@
+// How a split kernel begins.
+#pragma once
+
+#include <climits>
+#include <type_traits>
+
+#include "schedule.cuh"
+
+// A short call's time is mostly instruction latency, and most instructions before its first copy
+// test for options. So a call with none of the rarer ones runs a second copy of the kernel's body,
+// in which their absence is a constant. The arithmetic, and so every bit, is the same.
+template <bool kWorthTwoCopies, class Body>
+DEVICE void specialised(const Args& args, Body body) {
+  constexpr int kRareFlags = kUnaligned | kMainFnuz | kExtraFnuz | kSeqLensInt64 | kBlockTableInt64 |
+                             kMainIndicesInt64 | kExtraIndicesInt64;
+  const auto for_each_rare = [](auto& a, auto visit) {
+    visit(a.page_indptr), visit(a.seq_starts), visit(a.cu_seqlens_q), visit(a.draft_mask);
+    visit(a.rel_bias), visit(a.bias_extent), visit(a.alibi_slopes), visit(a.softcap);
+    visit(a.main_indptr), visit(a.extra_indptr);
+  };
+  bool rare = !kWorthTwoCopies || args.flags & kRareFlags;
+  for_each_rare(args, [&](auto value) { rare |= static_cast<bool>(value); });
+  rare |= args.step_keys[0] <= args.max_keys + args.max_extra_keys + kTile;
+  if (rare) return body(args);
+  Args common = args;
+  for_each_rare(common, [](auto& value) { value = {}; });
+  common.flags &= ~kRareFlags;
+  common.step_keys[0] = INT_MAX;
+  body(common);
+}
+
+template <bool kSparse>
+struct Walk {
+  Schedule<kSparse> schedule;
+  Request request;
+  Split split;
+};
+
+// Calls `work(schedule, request, split, rows)` for each split in which the block has rows.
+// A kernel that is short of registers passes shared memory for the warp to keep these in.
+template <bool kSparse, class Work, class Parking = decltype(nullptr)>
+DEVICE void for_each_split(const Args& args, Work work, Parking parking = nullptr) {
+  // The merge should be resident by the time this kernel ends. Any other successor would only take
+  // the places of blocks that have yet to start.
+  if (args.merges) let_successor_launch();
+  // Lists without lengths are scheduled from the arguments alone, while the predecessor runs.
+  const bool reads_lengths = !kSparse || args.main_lengths || args.main_indptr ||
+                             args.extra_lengths || args.extra_indptr;
+  const RowTile rows(args);
+  if (reads_lengths) wait_for_predecessor();
+  Walk<kSparse> walk{Schedule<kSparse>(args)};
+  while (walk.schedule.next(args, walk.request, walk.split)) {
+    if (!reads_lengths) wait_for_predecessor();
+    let_successor_launch();
+    if (rows.live_rows(args, walk.request) <= 0) continue;
+    if constexpr (std::is_null_pointer_v<Parking>) {
+      work(walk.schedule, walk.request, walk.split, rows);
+    } else {
+      __syncwarp();
+      if (lane_id() == 0) *parking = walk;
+      __syncwarp();
+      work(parking->schedule, parking->request, parking->split, rows);
+      walk.schedule = parking->schedule;
+    }
+  }
+}
