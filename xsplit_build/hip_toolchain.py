@@ -36,29 +36,31 @@ def _candidates() -> Iterator[str | None]:
 
 @cache
 def _compiler() -> tuple[Path, str]:
-    """The folder of the first clang that will do, and its version."""
+    """The first clang that will do, and its version."""
     reasons = []
-    for clang in filter(None, _candidates()):
-        folder = Path(clang).resolve().parent
+    for clang in dict.fromkeys(Path(found).resolve() for found in _candidates() if found):
+        folder = clang.parent
         found = re.search(r".*clang version (\d+).*", run([clang, "--version"]))
         if not found or int(found[1]) < _OLDEST:
             reasons.append(f"{clang} is too old")
         elif missing := [tool for tool in _COMPANIONS if not (folder / tool).exists()]:
             reasons.append(f"{folder} lacks {' and '.join(missing)}")
         else:
-            return folder, found[0]
+            return clang, found[0]
     raise MissingCompilerError(f"{'; '.join(reasons) or 'clang was not found'}. {_ADVICE}.")
 
 
 def llvm_tool(name: str) -> Path:
-    return _compiler()[0] / name
+    """The compiler, or a tool from its folder."""
+    clang, _ = _compiler()
+    return clang if name == "clang" else clang.with_name(name)
 
 
 def identify(target: Target) -> str:
     return _compiler()[1]
 
 
-def read_resources(hsaco: Path, threads: int) -> Resources:
+def _resources(hsaco: Path, threads: int) -> Resources:
     notes = run([llvm_tool("llvm-readelf"), "--notes", hsaco])
 
     def number(key: str) -> int:
@@ -85,9 +87,9 @@ def compile_variant(target: Target, variant: Variant, work: Path) -> tuple[bytes
             "-ffp-contract=off",
             *(f"--offload-arch={target.compiler_arch}", "--offload-device-only"),
             *("--no-gpu-bundle-output", "-nogpuinc", "-nogpulib"),
-            # The oldest format that ROCm 6 and 7 both load, and a symbol that names no path.
+            # A format that ROCm 6 and 7 both load, and no symbol that depends on a path.
             *("-mcode-object-version=5", "-fuse-cuid=none"),
             *(f"-I{work}", *define_flags(variant), SOURCES / "hip" / variant.source, "-o", hsaco),
         ]
     )
-    return hsaco.read_bytes(), read_resources(hsaco, variant.threads)
+    return hsaco.read_bytes(), _resources(hsaco, variant.threads)

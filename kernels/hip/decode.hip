@@ -31,14 +31,9 @@ struct WaveShared {
 // The keys or the values of a tile, on their way from the cache.
 class InFlight {
  public:
-  DEVICE InFlight(const char* cache, i64 page_stride, i64 token_stride, i64 head_offset)
-      : head_(cache + head_offset * kElementBytes),
-        page_stride_(page_stride * kElementBytes),
-        token_stride_(token_stride * kElementBytes) {}
-
-  DEVICE void start(const Place (&places)[kKeyGroups]) {
+  DEVICE void start(const char* found, int plane) {
     UNROLL for (int k = 0; k < kKeyGroups; ++k) {
-      const char* part = places[k].in(head_, page_stride_, token_stride_) + 16 * loaded_part();
+      const char* part = shared_find(found, k, plane) + 16 * loaded_part();
       UNROLL for (int i = 0; i < kLoads; ++i) parts_[k][i] = load<u32x4>(part + kLoadBytes * i);
     }
     keep_order();
@@ -59,47 +54,52 @@ class InFlight {
   }
 
  private:
-  const char* head_;
-  u64 page_stride_, token_stride_;
   u32x4 parts_[kKeyGroups][kLoads];
 };
+
+constexpr int kKeyPlane = 0, kValuePlane = 1;
+
+DEVICE Plane own_plane(const Args& args, int kv_head) {
+  const auto plane = [=](const char* cache, u64 page, u64 token, u64 head) {
+    return Plane{cache + kv_head * head * kElementBytes, page * kElementBytes,
+                 token * kElementBytes};
+  };
+  const Plane keys = plane(args.k, args.k_page_stride, args.k_token_stride, args.k_head_stride);
+  const Plane values = plane(args.v, args.v_page_stride, args.v_token_stride, args.v_head_stride);
+  return sought_plane() == kKeyPlane ? keys : values;
+}
 
 // Walks over a wave's tiles, with the page table read one tile ahead.
 class Locator {
  public:
-  Place places[kKeyGroups];
+  const char* found;
   Presence presence;
 
-  DEVICE Locator(const Args& args, const Request& request, const Split& split, int first_key)
+  DEVICE Locator(const Args& args, const Request& request, const Split& split, int kv_head,
+                 int first_key)
       : request_(request),
         table_(args, request, split),
-        first_draft_(args.draft_mask ? request.end - request.q_len : __INT_MAX__) {
-    look_up(first_key);
-  }
+        plane_(own_plane(args, kv_head)),
+        first_draft_(args.draft_mask ? request.end - request.q_len : __INT_MAX__),
+        entry_(table_.look_up(first_key + sought_key())) {}
 
   DEVICE void move_to(int first_key) {
-    UNROLL for (int k = 0; k < kKeyGroups; ++k) {
-      const int key = first_key + loaded_key(k);
-      places[k] = table_.locate(key, entries_[k]);
-      if (__builtin_expect(first_key + kTile > first_draft_, false)) {
-        places[k].present &= !is_unused_draft(arguments(), request_, opaque(key));
-      }
-      presence.votes[k] = ballot(places[k].present);
+    Place place = table_.checked(entry_);
+    if (__builtin_expect(first_key + kTile > first_draft_, false)) {
+      place.present &= !is_unused_draft(arguments(), request_, opaque(first_key + sought_key()));
     }
-    look_up(first_key + kRound);
+    found = plane_.at(place);
+    presence = {ballot(place.present)};
+    entry_ = table_.look_up(first_key + kRound + sought_key());
     keep_order();
   }
 
  private:
-  DEVICE void look_up(int first_key) {
-    UNROLL for (int k = 0; k < kKeyGroups; ++k) entries_[k] =
-        table_.look_up(first_key + loaded_key(k));
-  }
-
   const Request& request_;
   PageTable table_;
+  Plane plane_;
   int first_draft_;
-  u32 entries_[kKeyGroups];
+  Place entry_;
 };
 
 DEVICE void mask_and_bias(const Args& args, const Request& request, const RowTile& rows,
@@ -117,7 +117,7 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
   const int end = (split.first_tile + split.main_tiles) * kTile;
   if (first_key >= end) return;
 
-  Locator locator(args, request, split, first_key);
+  Locator locator(args, request, split, rows.kv_head, first_key);
   QueryTile<kDims> queries;
   RowOptions options;
   UNROLL for (int n = 0; n < kRowGroups; ++n) {
@@ -130,18 +130,16 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
   const float softcap = args.softcap;
   const bool alibi = args.alibi_slopes;
   const PlainKeys plain(args, request);
-  InFlight keys(args.k, args.k_page_stride, args.k_token_stride, rows.kv_head * args.k_head_stride);
-  InFlight values(args.v, args.v_page_stride, args.v_token_stride,
-                  rows.kv_head * args.v_head_stride);
+  InFlight keys, values;
   locator.move_to(first_key);
-  keys.start(locator.places);
-  values.start(locator.places);
+  keys.start(locator.found, kKeyPlane);
+  values.start(locator.found, kValuePlane);
 
   NO_UNROLL for (; first_key < end; first_key += kRound) {
     const Presence presence = locator.presence;
     locator.move_to(first_key + kRound);
     keys.land(stage);
-    keys.start(locator.places);
+    keys.start(locator.found, kKeyPlane);
 
     Scores scores;
     queries.multiply_keys(stage, scores);
@@ -156,7 +154,7 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
     softmax.weigh(scores, output, weights);
 
     values.land(stage);
-    values.start(locator.places);
+    values.start(locator.found, kValuePlane);
     output.add(stage, weights);
   }
 }

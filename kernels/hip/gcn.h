@@ -80,6 +80,25 @@ DEVICE float shuffle_xor(float value, int reach) {
       __builtin_amdgcn_ds_bpermute(4 * (lane_id() ^ reach), bit_cast<int>(value)));
 }
 
+// The address held by lane `member`, a constant, of each four neighbouring lanes.
+DEVICE const char* from_quad(const char* address, int member) {
+  const auto word = [=](int own) {
+    constexpr int kToAllFour = 0b01010101;
+    switch (member) {
+      case 0:
+        return __builtin_amdgcn_mov_dpp(own, 0 * kToAllFour, 0xF, 0xF, true);
+      case 1:
+        return __builtin_amdgcn_mov_dpp(own, 1 * kToAllFour, 0xF, 0xF, true);
+      case 2:
+        return __builtin_amdgcn_mov_dpp(own, 2 * kToAllFour, 0xF, 0xF, true);
+      default:
+        return __builtin_amdgcn_mov_dpp(own, 3 * kToAllFour, 0xF, 0xF, true);
+    }
+  };
+  const auto words = bit_cast<int2>(address);
+  return bit_cast<const char*>(int2{word(words.x), word(words.y)});
+}
+
 // The sum over this lane and those below it.
 DEVICE int prefix_sum(int value) {
   constexpr int kShiftRight = 0x110, kBroadcast15 = 0x142, kBroadcast31 = 0x143;

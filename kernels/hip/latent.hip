@@ -27,13 +27,9 @@ class InFlight {
   Presence presence;
 
   DEVICE void start(LatentKeys& keys) {
-    LatentKey found[kKeyGroups];
-    keys.next(found);
+    const char* found = keys.next(presence);
     keep_order();
-    UNROLL for (int k = 0; k < kKeyGroups; ++k) {
-      presence.votes[k] = ballot(found[k].present);
-      slices_[k].start(found[k]);
-    }
+    UNROLL for (int k = 0; k < kKeyGroups; ++k) slices_[k].start(found, k);
     keep_order();
   }
 
@@ -90,7 +86,7 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
       tile.land(stage, flags & (step < split.main_tiles ? kMainFnuz : kExtraFnuz));
       tile.start(keys);
       // Leaving the loop here would lose the compiler its count of the loads in flight.
-      if (step >= split.tiles()) continue;
+      if (kAhead > 1 && step >= split.tiles()) continue;
 
       Scores scores;
       queries.multiply_keys(stage, scores);

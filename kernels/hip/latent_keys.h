@@ -21,84 +21,68 @@ using SliceStage = Stage<kSliceDims + kTailDims>;
 constexpr int kV4RecordBytes = 576, kV4ScaleBytes = 8;
 constexpr int kV32ScaleOffset = 512, kV32TailOffset = 528;
 
-struct LatentKey {
-  const char *record, *scales;  // zeros, if it is not present
-  bool present;
-};
+constexpr int kRecordPlane = 0, kScalePlane = 1;  // only "v4" has the second
 
-struct LatentCache {
-  const char* bytes;
-  u64 page_stride, token_stride;
-
-  DEVICE LatentCache(const Args& args, bool extra) {
-    constexpr int kElementBytes = kFormat == Format::kPlain ? 2 : 1;
-    bytes = extra ? args.extra : args.k;
-    page_stride = kElementBytes * (extra ? args.extra_page_stride : args.k_page_stride);
-    token_stride = kElementBytes * (extra ? args.extra_token_stride : args.k_token_stride);
+DEVICE Plane own_plane(const Args& args, bool extra) {
+  constexpr u64 kElementBytes = kFormat == Format::kPlain ? 2 : 1;
+  Plane plane{extra ? args.extra : args.k,
+              kElementBytes * (extra ? args.extra_page_stride : args.k_page_stride),
+              kElementBytes * (extra ? args.extra_token_stride : args.k_token_stride)};
+  if constexpr (kFormat == Format::kV4) {
+    const bool scales = sought_plane() == kScalePlane;
+    plane.origin += scales * u64{Paging::of(args, extra).size} * kV4RecordBytes;
+    plane.token_stride = scales ? kV4ScaleBytes : kV4RecordBytes;
   }
-
-  DEVICE LatentKey key_at(const Place& place, u32 page_size = 0) const {
-    if constexpr (kFormat == Format::kV4) {
-      const char* page = bytes + place.page * page_stride;
-      const char* scales = page + u64{page_size} * kV4RecordBytes;
-      return {or_zeros(place.present, page + u64{place.within} * kV4RecordBytes),
-              or_zeros(place.present, scales + u64{place.within} * kV4ScaleBytes), place.present};
-    }
-    const char* record = place.in(bytes, page_stride, token_stride);
-    return {record, record + kV32ScaleOffset, place.present};
-  }
-};
+  return plane;
+}
 
 // The two kinds of keys walk over the tiles of a split, and on past its end, where no key is
-// present. `next` gives the lane's keys of a tile, and starts reading where the next tile's lie.
+// present. `next` finds the lane's key of a tile, and starts reading where the next tile's lies.
 
 class PagedKeys {
  public:
   DEVICE PagedKeys(const Args& args, const Request& request, const Split& split)
-      : table_(args, request, split), cache_(args, false), first_key_(split.first_tile * kTile) {
-    look_up();
-  }
+      : table_(args, request, split),
+        plane_(own_plane(args, false)),
+        key_(split.first_tile * kTile + sought_key()),
+        entry_(table_.look_up(key_)) {}
 
-  DEVICE void next(LatentKey (&keys)[kKeyGroups]) {
-    UNROLL for (int k = 0; k < kKeyGroups; ++k) {
-      keys[k] = cache_.key_at(table_.locate(first_key_ + loaded_key(k), entries_[k]));
-    }
-    first_key_ += kTile;
-    look_up();
+  DEVICE const char* next(Presence& presence) {
+    const Place place = table_.checked(entry_);
+    presence = {ballot(place.present)};
+    entry_ = table_.look_up(key_ += kTile);
+    return plane_.at(place);
   }
 
  private:
-  DEVICE void look_up() {
-    UNROLL for (int k = 0; k < kKeyGroups; ++k) entries_[k] =
-        table_.look_up(first_key_ + loaded_key(k));
-  }
-
   PageTable table_;
-  LatentCache cache_;
-  int first_key_;
-  u32 entries_[kKeyGroups];
+  Plane plane_;
+  int key_;
+  Place entry_;
 };
 
 // The tiles of the main list, and then those of the extra one.
 class ListedKeys {
  public:
   DEVICE ListedKeys(const Args& args, const Request& request, const Split& split)
-      : request_(request), split_(split), cache_(args, false), paging_(Paging::of(args, false)) {
+      : request_(request),
+        split_(split),
+        plane_(own_plane(args, false)),
+        paging_(Paging::of(args, false)) {
     open_list(args, false);
     look_up();
   }
 
-  DEVICE void next(LatentKey (&keys)[kKeyGroups]) {
+  DEVICE const char* next(Presence& presence) {
     if (__builtin_expect(tile_++ == split_.main_tiles, false)) {
       const Args& args = arguments();
-      cache_ = LatentCache(args, true), paging_ = Paging::of(args, true);
+      plane_ = own_plane(args, true), paging_ = Paging::of(args, true);
     }
-    UNROLL for (int k = 0; k < kKeyGroups; ++k) {
-      const auto [slot, high, listed] = entries_[k];
-      const bool present = listed && high == 0 && slot < paging_.pages * paging_.size;
-      keys[k] = cache_.key_at({paging_.page_of(slot), paging_.within(slot), present}, paging_.size);
-    }
+    const auto [slot, high, listed] = entry_;
+    const bool present = listed && high == 0 && slot < paging_.pages * paging_.size;
+    presence = {ballot(present)};
     look_up();
+    return plane_.at({paging_.page_of(slot), paging_.within(slot), present});
   }
 
  private:
@@ -119,24 +103,22 @@ class ListedKeys {
 
   DEVICE void look_up() {
     if (__builtin_expect(tile_ == split_.main_tiles, false)) open_list(arguments(), true);
-    UNROLL for (int k = 0; k < kKeyGroups; ++k) {
-      const char* entry = index_address(list_, loaded_key(k), int64_);
-      const bool listed = loaded_key(k) < left_;
-      entries_[k] = {load<u32>(or_zeros(listed, entry)),
-                     load<u32>(or_zeros(listed && int64_, entry + 4)), listed};
-    }
+    const char* entry = index_address(list_, sought_key(), int64_);
+    const bool listed = sought_key() < left_;
+    entry_ = {load<u32>(or_zeros(listed, entry)), load<u32>(or_zeros(listed && int64_, entry + 4)),
+              listed};
     list_ = index_address(list_, kTile, int64_);
     left_ -= kTile;
   }
 
   const Request& request_;
   const Split& split_;
-  LatentCache cache_;
+  Plane plane_;
   Paging paging_;
   const char* list_;
   bool int64_;
   int tile_ = 0, left_;
-  Entry entries_[kKeyGroups];
+  Entry entry_;
 };
 
 #if XSPLIT_SPARSE
@@ -148,19 +130,21 @@ using LatentKeys = PagedKeys;
 // A wave's slice of one key group, on its way from the cache.
 class Slice {
  public:
-  DEVICE void start(const LatentKey& key) {
+  DEVICE void start(const char* found, int k) {
+    const char* record = shared_find(found, k, kRecordPlane);
     constexpr int kSliceBytes = kFormat == Format::kPlain ? 2 * kSliceDims : kSliceDims;
-    const char* part = key.record + kSliceBytes * wave_id() + 16 * loaded_part();
+    const char* part = record + kSliceBytes * wave_id() + 16 * loaded_part();
     UNROLL for (int i = 0; i < kSliceBytes / kLoadBytes; ++i) parts_[i] =
         load<u32x4>(part + kLoadBytes * i);
     if constexpr (kFormat == Format::kV4) {
       parts_[2] = load<u32x4>(or_zeros(ends_in_bfloat16(), part + 2 * kLoadBytes));
-      scales_ = load<u32>(key.scales + wave_id() / 2 * 4);
+      scales_ = load<u32>(shared_find(found, k, kScalePlane) + wave_id() / 2 * 4);
     }
-    if constexpr (kFormat == Format::kV32) scales_ = load<u32>(key.scales + 4 * wave_id());
+    if constexpr (kFormat == Format::kV32)
+      scales_ = load<u32>(record + kV32ScaleOffset + 4 * wave_id());
     if constexpr (kTailDims > 0) {
       constexpr int kTailOffset = kFormat == Format::kV32 ? kV32TailOffset : 2 * kValueDims;
-      tail_ = load<u32x2>(key.record + kTailOffset + 2 * kTailDims * wave_id() + 8 * loaded_part());
+      tail_ = load<u32x2>(record + kTailOffset + 2 * kTailDims * wave_id() + 8 * loaded_part());
     }
   }
 

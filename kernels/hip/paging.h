@@ -7,10 +7,15 @@
 struct Place {
   u32 page, within;
   bool present;
+};
 
-  // Strides are in bytes.
-  DEVICE const char* in(const char* cache, u64 page_stride, u64 token_stride) const {
-    return or_zeros(present, cache + page * page_stride + within * token_stride);
+// Bytes that a cache holds for each key.
+struct Plane {
+  const char* origin;
+  u64 page_stride, token_stride;
+
+  DEVICE const char* at(const Place& place) const {
+    return or_zeros(place.present, origin + place.page * page_stride + place.within * token_stride);
   }
 };
 
@@ -50,15 +55,16 @@ class PageTable {
     entries_ = index_address(args.block_table, origin, int64_);
   }
 
-  // Starts reading the table's entry for a position.
-  DEVICE u32 look_up(u32 position) const {
+  // Starts reading the table's entry for a position. Nothing waits for it before `checked`.
+  DEVICE Place look_up(u32 position) const {
     const char* entry = index_address(entries_, paging_.page_of(position), int64_);
-    return load<u32>(or_zeros(position - begin_ < listed_keys_, entry));
+    return {load<u32>(or_zeros(position - begin_ < listed_keys_, entry)), paging_.within(position),
+            position - begin_ < keys_};
   }
 
-  DEVICE Place locate(u32 position, u32 entry) const {
-    const u32 page = entry + own_page_;
-    return {page, paging_.within(position), position - begin_ < keys_ && page < paging_.pages};
+  DEVICE Place checked(const Place& entry) const {
+    const u32 page = entry.page + own_page_;
+    return {page, entry.within, entry.present && page < paging_.pages};
   }
 
  private:

@@ -19,16 +19,24 @@ constexpr int kLoadBytes = 64;
 DEVICE int loaded_key(int key_group) { return 16 * key_group + lane_id() / 4; }
 DEVICE int loaded_part() { return lane_id() % 4; }
 
+// Those four lanes share the work of finding their keys. Each finds one plane of one of them: the
+// key itself, or else its value or its scales.
+DEVICE int sought_key() { return loaded_key(loaded_part() / 2 % kKeyGroups); }
+DEVICE int sought_plane() { return lane_id() % 2; }
+DEVICE const char* shared_find(const char* found, int key_group, int plane) {
+  return from_quad(found, 2 * key_group + plane);
+}
+
 using Scores = float4[kRowGroups][kKeyGroups];
 using Weights = u32x2[kRowGroups][kKeyGroups];
 
-// Which keys of a tile are present, as the votes of the lanes that loaded them.
+// Which keys of a tile are present, as the votes of the lanes that sought them.
 struct Presence {
-  u64 votes[kKeyGroups];
+  u64 votes;
 
-  DEVICE bool all() const { return (votes[0] & votes[kKeyGroups - 1]) == ~u64{0}; }
+  DEVICE bool all() const { return votes == ~u64{0}; }
   DEVICE bool of_own_key(int key_group, int i) const {
-    return static_cast<u32>(votes[key_group] >> 16 * quarter()) >> 4 * i & 1;
+    return static_cast<u32>(votes >> 16 * quarter()) >> (4 * i + 2 * key_group) & 1;
   }
 };
 

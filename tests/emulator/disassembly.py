@@ -2,8 +2,8 @@
 
 import re
 import struct
-from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
 LANES = 64
 _NAMED_REGISTERS = {
@@ -34,21 +34,10 @@ _DPP = {
 }
 
 
-@dataclass
-class Instruction:
+class Instruction(NamedTuple):
     address: int
     text: str
-    opcode: str
-    operands: list[str] = field(default_factory=list)
-    modifiers: dict[str, int] = field(default_factory=dict)
-    dpp_sources: list[int] = field(default_factory=list)
-
-    def encode(self):
-        """One line, for `parse` in run.cpp."""
-        sizes = (self.address, len(self.operands), len(self.dpp_sources))
-        modifiers = (f"{name} {value}" for name, value in self.modifiers.items())
-        words = (self.opcode, *sizes, *map(_operand, self.operands), *self.dpp_sources, *modifiers)
-        return " ".join(map(str, words))
+    encoded: str  # a line for `parse` in run.cpp
 
 
 @cache
@@ -70,53 +59,53 @@ def _operand(text):
     return f"{kind} {index} {count} {bits} {negate:d} {absolute:d} {sign_extend:d}"
 
 
-def _signed_16(value):
-    return (value & 0xFFFF ^ 0x8000) - 0x8000
-
-
-def _add_modifier(instruction, name, text, encoding):
+def _modifier(name, text, low_bits):
+    """A name and a number, or else the 64 lanes of a DPP control."""
     value = [int(n) for n in text[1:-1].split(",")] if text[0] == "[" else text
     if name in _DPP:
         value = value if name == "quad_perm" else int(value)
-        instruction.dpp_sources = [_DPP[name](n, n // 16 * 16, value) for n in range(LANES)]
-    elif isinstance(value, list):
-        instruction.modifiers[name] = sum(bit << n for n, bit in enumerate(value))
-    elif name == "dst_unused" and value != "UNUSED_SEXT":
-        instruction.modifiers["dst_preserve"] = int(value == "UNUSED_PRESERVE")
-    elif value.startswith("swizzle"):
-        instruction.modifiers[name] = encoding & 0xFFFF
-    elif name not in _WITHOUT_EFFECT:
-        instruction.modifiers[name] = _SELECTS.index(value) if value in _SELECTS else int(value, 0)
+        return "dpp " + " ".join(str(_DPP[name](n, n // 16 * 16, value)) for n in range(LANES))
+    if isinstance(value, list):
+        return f"{name} {sum(bit << n for n, bit in enumerate(value))}"
+    if name == "dst_unused":
+        return {"UNUSED_PAD": "", "UNUSED_PRESERVE": "dst_preserve 1"}[value]
+    if value.startswith("swizzle"):
+        return f"{name} {low_bits & 0xFFFF}"
+    return f"{name} {_SELECTS.index(value) if value in _SELECTS else int(value, 0)}"
 
 
-def _instruction(mnemonic, rest, address, encoding):
+@cache
+def _encode(mnemonic, rest, low_bits):
     opcode = re.sub(r"_(e32|e64|sdwa|dpp)$", "", mnemonic)
-    instruction = Instruction(address, f"{mnemonic} {rest}".strip(), opcode)
-    if "branch" in opcode:
-        instruction.modifiers["target"] = address + 4 + 4 * _signed_16(encoding)
-        return instruction
+    operands, modifiers = [], []
     if opcode.startswith("global_load_lds"):
-        instruction.opcode, instruction.modifiers["lds"] = opcode.replace("_lds", ""), 1
+        opcode, rest = opcode.replace("_lds", ""), f"{rest} lds"
     for word in _WORD.findall(rest):
+        if word.startswith(_WITHOUT_EFFECT):
+            continue
         if word in _FLAGS:
-            _add_modifier(instruction, word, "1", encoding)
-        elif (modifier := _MODIFIER.fullmatch(word)) and modifier[1] not in ("neg", "sext", "lit"):
-            _add_modifier(instruction, modifier[1], modifier[2] or modifier[3], encoding)
-        elif word not in _WITHOUT_EFFECT:
-            instruction.operands.append(word)
+            modifiers.append(_modifier(word, "1", low_bits))
+        elif (found := _MODIFIER.fullmatch(word)) and found[1] not in ("neg", "sext", "lit"):
+            modifiers.append(_modifier(found[1], found[2] or found[3], low_bits))
+        else:
+            operands.append(word)
     if _SIGNED_16_BIT.fullmatch(opcode):
-        instruction.operands[-1] = str(_signed_16(encoding))
-    return instruction
+        operands[-1] = str(low_bits)
+    return " ".join([opcode, str(len(operands)), *map(_operand, operands), *modifiers])
 
 
 def parse(listing):
     """The instructions, with each branch's target as an index into them."""
-    instructions = [
-        _instruction(mnemonic, rest, int(address, 16), int(encoding, 16))
-        for mnemonic, rest, address, encoding in _LINE.findall(listing)
-    ]
-    index_at = {instruction.address: n for n, instruction in enumerate(instructions)}
-    for instruction in instructions:
-        if "target" in instruction.modifiers:
-            instruction.modifiers["target"] = index_at[instruction.modifiers["target"]]
+    lines = _LINE.findall(listing)
+    index_at = {int(line[2], 16): index for index, line in enumerate(lines)}
+    instructions = []
+    for address, (mnemonic, rest, _, encoding) in zip(index_at, lines, strict=True):
+        low_bits = (int(encoding, 16) & 0xFFFF ^ 0x8000) - 0x8000
+        if "branch" in mnemonic:
+            encoded = f"{mnemonic} 0 target {index_at[address + 4 + 4 * low_bits]}"
+        else:
+            encoded = _encode(mnemonic, rest, low_bits)
+        instructions.append(
+            Instruction(address, f"{mnemonic} {rest}".strip(), f"{address} {encoded}")
+        )
     return instructions

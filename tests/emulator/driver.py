@@ -24,6 +24,7 @@ class EmulatedDriver:
     def __init__(self, facts, target):
         self.facts = facts
         self.launched = []  # the program of every launch so far
+        self.substitutes = {}  # programs to run in place of others
         self._target = target
         self._regions = []
 
@@ -41,7 +42,9 @@ class EmulatedDriver:
     def submit(self, launchers, arguments):
         for (program, threads, shared_bytes, _), grid in launchers:
             self.launched.append(program)
-            program.run(grid, threads, shared_bytes, arguments, self._regions)
+            self.substitutes.get(program, program).run(
+                grid, threads, shared_bytes, arguments, self._regions
+            )
 
     def watching(self, prepare):
         """A backend's `prepare`, whose runners tell this driver what their pointers belong to."""

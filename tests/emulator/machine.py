@@ -92,7 +92,7 @@ class Program:
         self.code = code
         self.executions = np.zeros(len(code.instructions), np.uint64)
         self._memory = np.frombuffer(code.memory, np.uint8)
-        text = "\n".join(instruction.encode() for instruction in code.instructions)
+        text = "\n".join(instruction.encoded for instruction in code.instructions)
         self._handle = _library().load_program(text.encode(), code.arch == "gfx942")
         if not self._handle:
             raise Fault(f"not emulated:{_library().last_message().decode()}")

@@ -40,7 +40,7 @@ const std::map<std::string, int Instruction::*> kModifiers = {
     MODIFIER(dst_sel),   MODIFIER(dst_preserve), MODIFIER(src0_sel), MODIFIER(src1_sel),
     MODIFIER(bound_ctrl)};
 
-// Reads what `Instruction.encode` in disassembly.py writes. Names that mean nothing here are added
+// Reads what disassembly.py writes. Names that mean nothing here are added
 // to `unknown`.
 Instruction parse(const std::string& line, const Opcodes& table, std::string& unknown) {
   auto note = [&](const std::string& name) {
@@ -49,18 +49,21 @@ Instruction parse(const std::string& line, const Opcodes& table, std::string& un
   std::istringstream words(line);
   Instruction op;
   std::string name;
-  size_t operands, dpp_lanes;
-  words >> name >> op.address >> operands >> dpp_lanes;
+  size_t operands;
+  words >> op.address >> name >> operands;
   table.contains(name) ? void(op.opcode = table.at(name)) : note(name);
   op.operands.resize(operands);
-  op.dpp_sources.resize(dpp_lanes);
   for (Operand& operand : op.operands) {
     words >> reinterpret_cast<char&>(operand.kind) >> operand.index >> operand.count >>
         operand.bits >> operand.negate >> operand.absolute >> operand.sign_extend;
   }
-  for (int& lane : op.dpp_sources) words >> lane;
   for (int value; words >> name >> value;) {
-    kModifiers.contains(name) ? void(op.*kModifiers.at(name) = value) : note(name);
+    if (name == "dpp") {
+      op.dpp_sources.assign(kLanes, value);
+      for (int lane = 1; lane < kLanes; ++lane) words >> op.dpp_sources[lane];
+    } else {
+      kModifiers.contains(name) ? void(op.*kModifiers.at(name) = value) : note(name);
+    }
   }
   return op;
 }

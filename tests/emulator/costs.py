@@ -1,0 +1,88 @@
+"""Prints the table of docs/amd.md for a target that has been built.
+
+PYTHONPATH=tests python -m emulator.costs gfx942
+"""
+
+import re
+import sys
+from collections import Counter
+from dataclasses import replace
+from itertools import groupby
+
+import pytest
+
+from xsplit import _wheels
+from xsplit._gate import Sparse, Subject
+from xsplit._spec.targets import KIB, TARGETS
+from xsplit._spec.variants import variants
+from xsplit_build.wheels import kernel_folder
+
+from . import driver
+from .cases import CPU, FEW_CUS, gpu, spec_for
+
+_KEYS = 512
+# Nominal bytes a second and peak clock of the MI300X and the MI355X.
+_PEAKS = {"gfx942": (5.3e12, 2.1e9), "gfx950": (8.0e12, 2.4e9)}
+# A CU issues one vector instruction a cycle. These occupy their SIMD four times as long.
+_SLOW = re.compile(r"v_(mfma|exp|log|rcp|mul_lo|mul_hi|mad_[iu]64)")
+_HEADER = ("Family", "Rows", "Registers", "LDS, KiB", "Blocks a CU", "Instructions", "Load")
+
+
+def main_loop(emulated, variant, fp8="e4m3fn"):
+    """The wave instructions that each further KiB of cache costs, by their text.
+
+    The queries are zero, so the softmax's top settles at once, as it soon does on real data.
+    """
+    counts = []
+    for keys in (_KEYS, 2 * _KEYS):
+        spec = spec_for(variant, (keys,))
+        if isinstance(spec, Sparse):
+            formats = spec.fp8 if spec.format == "plain" else (fp8, fp8)
+            spec = replace(spec, extra=None, skipped=0.0, fp8=formats)
+        call = spec.build(CPU)
+        call["q"].zero_()
+        before = {program: program.executions.copy() for program in set(emulated.launched)}
+        Subject("hip", CPU).launch(call, num_splits=1)
+        program = emulated.launched[-1]
+        counts.append(program.executions - before.get(program, 0))
+    kibibytes = spec.size / 2 * call.checked()[0].shape.key_bytes / KIB
+    loop = Counter()
+    for instruction, short, long in zip(program.code.instructions, *counts, strict=True):
+        loop[instruction.text] += (int(long) - int(short)) / kibibytes
+    return +loop
+
+
+def vector_load(loop, target):
+    """The share of a CU's cycles that the loop's vector instructions take at peak bandwidth."""
+    bandwidth, clock = _PEAKS[target]
+    cycles = sum(n * (4 if _SLOW.match(text) else 1) for text, n in loop.items() if text[0] == "v")
+    return cycles / (KIB * gpu(target).sm_count * clock / bandwidth)
+
+
+def _row(emulated, target, variant, fp8):
+    used = _wheels.find(target, "hip").manifest.kernels["hip"][variant.name].resources
+    loop = main_loop(emulated, variant, fp8)
+    return (
+        *(variant.rows, used.registers, round(used.static_shared_bytes / KIB)),
+        *(variant.blocks_per_sm, round(loop.total()), f"{vector_load(loop, target):.0%}"),
+    )
+
+
+def main(target):
+    with pytest.MonkeyPatch.context() as patch:
+        emulated = driver.install(patch, kernel_folder(TARGETS[target]), gpu(target, FEW_CUS))
+        serving = [v for v in variants(TARGETS[target], "hip") if v.serves]
+        print("| " + " | ".join(_HEADER) + " |\n" + "|---" * len(_HEADER) + "|")
+        for family, members in groupby(serving, lambda variant: variant.family):
+            members = list(members)
+            key = members[0].serves[0]
+            if key.dtype != "bfloat16":
+                continue
+            for fp8 in ("e4m3fn", "e4m3fnuz") if key.cache in ("v4", "v32") else (None,):
+                rows = [_row(emulated, target, variant, fp8) for variant in members]
+                cells = [" / ".join(map(str, column)) for column in zip(*rows, strict=True)]
+                print(f"| `{family}`{f', {fp8}' if fp8 else ''} | " + " | ".join(cells) + " |")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

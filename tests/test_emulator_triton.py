@@ -1,0 +1,62 @@
+"""Triton's AMD code in the same emulator.
+
+Another compiler chose these instructions and lane layouts, so a misreading of the instruction set
+that the emulator shared with the native kernels would fail here.
+"""
+
+from dataclasses import replace
+
+import pytest
+from emulator.cases import CPU, check_variant, every_target, gate_cases, split_variants
+
+from xsplit._gate import Dense, Subject
+from xsplit._spec.targets import TARGETS
+from xsplit._spec.variants import variants
+
+pytestmark = pytest.mark.slow
+pytest_plugins = ["emulator.fixtures"]
+
+TRITON = Subject("triton", CPU, ({"policy": "tuned"}, {"policy": "per_token"}))
+# Cases that the wheels' kernels serve, with nothing to compile.
+IN_THE_WHEELS = (
+    "/exact/(padded|draft|more|page|far-page|log|ragged|window-100$|left|not-causal|sink|group)"
+    "|/exact/skipped-indices-v(4|32)-h8"
+    "|/random/(mha|flat-table-page|ragged$|softcap|sinks|flat-v(4|32)-h16|drafts-h16)"
+)
+
+
+@pytest.fixture
+def no_jit(monkeypatch):
+    """The backend refuses to compile under this variable, so what runs is from the wheel."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+
+
+@every_target
+@pytest.mark.parametrize("case", gate_cases("triton", IN_THE_WHEELS, 3000))
+def test_gate_case(emulate, no_jit, target, case):
+    driver = emulate(target)
+    case.run(TRITON)
+    assert driver.launched
+
+
+@pytest.mark.parametrize(("target", "variant"), split_variants("triton"))
+def test_every_variant_splits_and_matches_the_reference(emulate, no_jit, target, variant):
+    emulate(target)
+    check_variant(variant)
+
+
+@every_target
+def test_every_merge_kernel(emulate, no_jit, target):
+    driver = emulate(target)
+    settings = tuple({"policy": "pin", "num_splits": 2**n} for n in range(1, 9))
+    replace(TRITON, settings=settings).against_reference(Dense((2000,), 4, 1, 64).build(CPU))
+    merges = [variant for variant in variants(TARGETS[target], "triton") if not variant.serves]
+    assert len(set(driver.launched[1::2])) == len(merges)
+
+
+@every_target
+def test_a_kernel_compiled_on_first_use(emulate, target):
+    driver = emulate(target)
+    spec = Dense((400, 9), dim=80, q_len=3, window=300, bias_extent=20, alibi=True)
+    TRITON.against_reference(spec.build(CPU))
+    assert driver.launched
