@@ -26,7 +26,6 @@ def compile_variant(target: Target, variant: Variant, work: Path) -> tuple[bytes
         from xsplit._kernels.triton import compiler
 
         try:
-            kernel = compiler.compile_variant(target, variant)
-            return kernel.kernel, compiler.resources_of(target, variant, kernel)
+            return compiler.build(target, variant)
         except Exception as error:  # Triton's errors have no common base
             raise BuildError(f"triton/{variant.name} failed for {target.name}: {error}") from error

@@ -67,9 +67,10 @@ def load_float(
     args: Args, address: tl.tensor, wide: tl.tensor, index: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
     """From a tensor that is float32 if `wide`, else in q's dtype; 0 where it is not `live`."""
-    full = tl.load(address.to(tl.pointer_type(tl.float32)) + index, live & wide, 0.0)
-    half = tl.load(address.to(tl.pointer_type(tl.int16)) + index, live & ~wide, 0)
-    return tl.where(wide, full, widen(args, half))
+    first = (address + index.to(tl.int64) * tl.where(wide, 4, 2)).to(tl.pointer_type(tl.int16))
+    low, high = tl.load(first, live, 0), tl.load(first + 1, live & wide, 0)
+    full = (high.to(tl.int32) << 16) | (low.to(tl.int32) & 0xFFFF)
+    return tl.where(wide, full.to(tl.float32, bitcast=True), widen(args, low))
 
 
 @triton.jit

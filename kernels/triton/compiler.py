@@ -24,7 +24,8 @@ from .split import xsplit_split
 KERNELS = {"split.py": xsplit_split, "merge.py": xsplit_merge}
 TYPES = {"Q": "*i8", "q": "i64", "i": "i32", "I": "u32", "f": "fp32"}
 _ALIGNMENT = 16
-_MAX_REGISTERS = 255  # of a thread, on NVIDIA
+# ptxas may spill a little to use all it is allowed, and need no spill under a lower cap.
+_REGISTER_CAPS = (255, 240, 216, 192)
 
 
 class _Source(ASTSource):
@@ -74,7 +75,7 @@ def _divisors(cfg: Constants) -> dict[str, int]:
     return divisors
 
 
-def _compile(target: Target, variant: Variant, stages: int) -> Any:
+def _compile(target: Target, variant: Variant, stages: int, registers: int) -> Any:
     cfg = constants_of(variant)
     divisors = _divisors(cfg)
     source = _Source(
@@ -94,25 +95,20 @@ def _compile(target: Target, variant: Variant, stages: int) -> Any:
         options["matrix_instr_nonkdim"] = 16
     else:
         gpu = GPUTarget("cuda", int(target.arch.removeprefix("sm_")), target.wave_size)
-        registers = target.sm_registers // (variant.threads * variant.blocks_per_sm) // 8 * 8
-        if registers < _MAX_REGISTERS:
-            options["maxnreg"] = registers
+        options["maxnreg"] = registers
         if target.arch == "sm_90" and not target.has_wgmma:
             # The twin: laid out and lowered as for sm_120, and only assembled for Hopper.
             options["arch"] = "sm120"
-    return triton.compile(source, target=gpu, options=options)
-
-
-def compile_variant(target: Target, variant: Variant, shrink: bool = False) -> Any:
-    """Triton's compiled kernel. To fit shared memory, `shrink` drops stages; no bit changes."""
-    stages = constants_of(variant).stages
-    kernel = _compile(target, variant, stages)
-    while shrink and stages > 1 and kernel.metadata.shared > target.block_shared_bytes:
-        stages -= 1
-        kernel = _compile(target, variant, stages)
+    kernel = triton.compile(source, target=gpu, options=options)
     if getattr(kernel.metadata, "global_scratch_size", 0):
         raise RuntimeError(f"{variant.name} needs Triton's global scratch, which xsplit omits")
     return kernel
+
+
+def _register_caps(target: Target, variant: Variant) -> list[int]:
+    most = target.sm_registers // (variant.threads * variant.blocks_per_sm) // 8 * 8
+    caps = _REGISTER_CAPS if target.backend == "cuda" else _REGISTER_CAPS[:1]
+    return list(dict.fromkeys(min(cap, most) for cap in caps))
 
 
 def _number(pattern: str, report: str) -> int:
@@ -122,7 +118,7 @@ def _number(pattern: str, report: str) -> int:
     return int(found[1])
 
 
-def resources_of(target: Target, variant: Variant, kernel: Any) -> Resources:
+def _resources(target: Target, variant: Variant, kernel: Any) -> Resources:
     if target.backend == "hip":
         registers = _number(r"\.vgpr_count:\s+(\d+)", kernel.asm["amdgcn"])
         spill = _number(r"\.private_segment_fixed_size:\s+(\d+)", kernel.asm["amdgcn"])
@@ -141,3 +137,22 @@ def resources_of(target: Target, variant: Variant, kernel: Any) -> Resources:
         spill_bytes=spill,
         overlaps=constants_of(variant).overlaps,
     )
+
+
+def build(target: Target, variant: Variant) -> tuple[bytes, Resources]:
+    """For a wheel: a code object that does not spill, if there is one."""
+    for registers in _register_caps(target, variant):
+        kernel = _compile(target, variant, constants_of(variant).stages, registers)
+        used = _resources(target, variant, kernel)
+        if not used.spill_bytes:
+            break
+    return kernel.kernel, used
+
+
+def jit(target: Target, variant: Variant) -> tuple[bytes, str, int]:
+    """A code object, its entry and its shared memory. Stages give way to fit; they change no bit."""
+    for stages in range(constants_of(variant).stages, 0, -1):
+        kernel = _compile(target, variant, stages, _register_caps(target, variant)[0])
+        if kernel.metadata.shared <= target.block_shared_bytes:
+            break
+    return kernel.kernel, kernel.metadata.name, kernel.metadata.shared

@@ -16,6 +16,12 @@ _V32_MULTIPLIER_BYTES = tl.constexpr(16)
 
 
 @triton.jit
+def _touched(slab: tl.tensor) -> tl.tensor:
+    """Carried to the next step with no arithmetic, a slab is neither pipelined nor kept packed."""
+    return narrow(slab.to(tl.float32) + 0.0, slab.dtype)
+
+
+@triton.jit
 def load_slabs(
     address: tl.tensor, live: tl.tensor, width: tl.constexpr, cfg: tl.constexpr
 ) -> tl.tuple:
@@ -30,6 +36,8 @@ def load_slabs(
             slab = (slab.to(tl.int16) << 8).to(tl.float16, bitcast=True)
         elif cfg.fp8:
             slab = e4m3_to_float16(slab, cfg.cache == "float8_e4m3fnuz", cfg)
+        elif cfg.lags:
+            slab = _touched(slab)
         slabs += (slab,)
     return slabs
 
@@ -83,7 +91,5 @@ def load_packed(
             scale = tl.maximum((word >> slab % 4 * 8 & 0xFF) << 23, 1 << 22)
         byte = tl.load(token[:, None] + (slab * SLAB + dims), live[:, None], 0)
         slabs += (scale_e4m3(byte, scale.to(tl.float32, bitcast=True)[:, None], fnuz, cfg),)
-    last = _load_wide(rope[:, None], live[:, None], tl.bfloat16, dims, cfg)
-    # Without arithmetic, each of these values would take a whole register between two steps.
-    slabs += (narrow(last.to(tl.float32) + 0.0, tl.bfloat16),)
+    slabs += (_touched(_load_wide(rope[:, None], live[:, None], tl.bfloat16, dims, cfg)),)
     return slabs

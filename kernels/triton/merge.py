@@ -1,19 +1,15 @@
 """Merges the splits of every row, for all three operators.
 
-A column is four dims of one head. `cfg.ways` lanes share a column's splits, each keeps a running
-softmax over its own, and one reduction joins them.
+A block holds `cfg.dims` dims of one head, and reads `cfg.ways` of their splits at a time.
 """
 
 import triton
 import triton.language as tl
 
-from ..._spec import triton_variants
 from .args import Args, clamp, given, has, load_index
 from .device import NEG_INF, wait_for_inputs
 from .results import finish, finite_or_zero, partial_of, record_of
 from .schedule import POSITIONAL
-
-_COLUMN_DIMS = tl.constexpr(triton_variants.MERGE_COLUMN_DIMS)
 
 
 @triton.jit
@@ -34,39 +30,35 @@ def _merge_splits(
     stop: tl.tensor,
     cfg: tl.constexpr,
 ) -> tl.tuple:
-    """The normalised output `[columns, dims]` and base-2 lse. Empty splits change no bit."""
-    top = tl.full([cfg.ways, cfg.columns, 1], NEG_INF, tl.float32)
-    total = tl.zeros([cfg.ways, cfg.columns, 1], tl.float32)
-    out = tl.zeros([cfg.ways, cfg.columns, _COLUMN_DIMS], tl.float32)
-    dims = first_dim[None, :, None] + tl.arange(0, _COLUMN_DIMS)[None, None, :]
+    """The normalised output `[1, dims]` and base-2 lse `[1]`. Empty splits change no bit."""
+    top = tl.full([], NEG_INF, tl.float32)
+    total = tl.zeros([cfg.ways], tl.float32)
+    out = tl.zeros([cfg.dims], tl.float32)
+    dims = first_dim + tl.arange(0, cfg.dims)[None, :]
     # Splits at fixed positions keep their place in the sum when a window drops earlier ones.
     origin = tl.where(args.mode == POSITIONAL, first & -cfg.ways, first)
     for start in range(origin, stop, cfg.ways):
-        number = start + tl.arange(0, cfg.ways)[:, None, None]
+        number = start + tl.arange(0, cfg.ways)
         live = (number >= first) & (number < stop)
-        partial_lse, partial_out = partial_of(args, token, head[None, :, None], number)
+        partial_lse, partial_out = partial_of(args, token, head, number)
         lse = tl.load(partial_lse, live, NEG_INF)
-        part = tl.load(partial_out + dims, live, 0.0)
-        new_top = tl.maximum(top, lse)
+        part = tl.load(partial_out[:, None] + dims, live[:, None] & (dims < args.value_dim), 0.0)
+        new_top = tl.maximum(top, tl.max(lse))
         base = finite_or_zero(new_top)
         decay, weight = tl.exp2(top - base), tl.exp2(lse - base)
         total = total * decay + weight
-        out = out * decay + tl.where(lse == NEG_INF, 0.0, part) * weight
+        out = out * decay + tl.sum(tl.where(weight[:, None] == 0, 0.0, part * weight[:, None]), 0)
         top = new_top
-    row_top = tl.max(top, 0)
-    weight = tl.exp2(top - finite_or_zero(row_top)[None, :, :])
-    row_total = tl.sum(total * weight, 0)
-    merged = tl.sum(out * weight, 0) * (1 / row_total)
-    return merged, tl.reshape(row_top + tl.log2(row_total), [cfg.columns])
+    row_total = tl.sum(total)
+    return out[None, :] * (1 / row_total), tl.zeros([1], tl.float32) + top + tl.log2(row_total)
 
 
 @triton.jit
 def xsplit_merge(args: Args, cfg: tl.constexpr) -> None:
-    column = tl.program_id(0) * cfg.columns + tl.arange(0, cfg.columns)
-    head_columns = args.value_dim // _COLUMN_DIMS
-    live = column < args.q_heads * head_columns
-    head = tl.minimum(column // head_columns, args.q_heads - 1)
-    first_dim = column % head_columns * _COLUMN_DIMS
+    head_blocks = tl.cdiv(args.value_dim, cfg.dims)
+    head = tl.program_id(0) // head_blocks
+    first_dim = (tl.program_id(0) - head * head_blocks) * cfg.dims
+    row = tl.zeros([1], tl.int32)
     wait_for_inputs(cfg)
     token = tl.program_id(1)
     while token < args.tokens:
@@ -76,5 +68,5 @@ def xsplit_merge(args: Args, cfg: tl.constexpr) -> None:
         count = tl.where(_has_owner(args, token), tl.maximum(count, 0), 0)
         if count != 1:
             out, lse = _merge_splits(args, token, head, first_dim, first, first + count, cfg)
-            finish(args, (out,), lse, token + tl.zeros_like(head), head, live, first_dim)
+            finish(args, (out,), lse, row + token, row + head, row == 0, first_dim)
         token += tl.num_programs(1)

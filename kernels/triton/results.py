@@ -66,7 +66,7 @@ def finish(
             narrow(value, tl.bfloat16).to(tl.int16, bitcast=True),
             narrow(value, tl.float16).to(tl.int16, bitcast=True),
         )
-        dims = first_dim[:, None] + (tl.arange(0, width) + slab * width)[None, :]
+        dims = first_dim + (tl.arange(0, width) + slab * width)[None, :]
         tl.store(target + dims, bits, live[:, None] & (dims < args.value_dim))
     tl.store(
         args.lse.to(tl.pointer_type(tl.float32)) + token.to(tl.int64) * args.q_heads + head,

@@ -109,18 +109,19 @@ def load_bias(
     cfg: tl.constexpr,
 ) -> tl.tensor:
     """What ALiBi and rel_bias add to a tile's base-2 logits."""
-    nearest = request.end - request.q_len - first_key - (cfg.tile - 1)
-    distance = nearest + rows.query[None, :] + (cfg.tile - 1 - tl.arange(0, cfg.tile))[:, None]
-    bias = -slopes[None, :] * tl.abs(distance).to(tl.float32)
-    if nearest < args.bias_extent:
+    # As `[rows, keys]`, which leaves each thread with one row's address.
+    first_distance = request.end - request.q_len - first_key
+    distance = first_distance + rows.query[:, None] - tl.arange(0, cfg.tile)[None, :]
+    bias = -slopes[:, None] * tl.abs(distance).to(tl.float32)
+    if first_distance - cfg.tile < args.bias_extent:
         offset = row_offset(
             args, rows.token, rows.head,
             args.bias_batch_stride, args.bias_token_stride, args.bias_head_stride,
         )  # fmt: skip
-        near = (distance >= 0) & (distance < args.bias_extent) & rows.live[None, :]
+        near = (distance >= 0) & (distance < args.bias_extent) & rows.live[:, None]
         wide = has(args, "rel_bias_float32")
-        bias += load_float(args, args.rel_bias, wide, offset[None, :] + distance, near)
-    return bias * LOG2_E
+        bias += load_float(args, args.rel_bias, wide, offset[:, None] + distance, near)
+    return tl.trans(bias * LOG2_E)
 
 
 @triton.jit

@@ -35,12 +35,15 @@ class Request(NamedTuple):
 
 
 class Share(NamedTuple):
-    """A team's part of the line of all tiles."""
+    """A team's part of the line of all tiles: some requests, less the ends that others take."""
 
-    begin: tl.tensor
-    end: tl.tensor
-    total: tl.tensor
-    teams: tl.tensor
+    first: tl.tensor
+    stop: tl.tensor
+    step: tl.tensor
+    before: tl.tensor  # tiles of the first request that earlier teams have
+    after: tl.tensor  # tiles of the last request that later teams have
+    first_team: tl.tensor  # where the first request begins
+    last_team: tl.tensor  # where the last request ends
 
 
 class Cut(NamedTuple):
@@ -136,14 +139,33 @@ def read_request(args: Args, index: tl.tensor, cfg: tl.constexpr) -> Request:
 
 
 @triton.jit
-def find_share(args: Args, team: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """The team's share, the range of its requests, and where the first begins on the line."""
+def _requests_between(
+    args: Args, begin: tl.tensor, end: tl.tensor, total: tl.tensor, cfg: tl.constexpr
+) -> tl.tuple:
+    """The range of requests that touch a part of the line, and where that range lies on it."""
+    first, stop, low, high = args.batch * 0, args.batch, total * 0, total
+    if args.batch > 1:
+        stop, high = first, low
+        for base in range(0, args.batch, _SCAN):
+            costs = read_request(args, base + tl.arange(0, _SCAN), cfg).cost
+            ends = high + tl.cumsum(costs, 0)
+            # Requests count in the high word, and their tiles in the low one.
+            counts = tl.where(costs > 0, costs.to(tl.int64) + 2**32, 0)
+            ended = tl.sum(tl.where(ends <= begin, counts, 0))
+            begun = tl.sum(tl.where(ends - costs < end, counts, 0))
+            first, low = first + (ended >> 32).to(tl.int32), low + ended.to(tl.int32)
+            stop, high = stop + (begun >> 32).to(tl.int32), high + begun.to(tl.int32)
+    return first, stop, low, high
+
+
+@triton.jit
+def find_share(args: Args, team: tl.tensor, cfg: tl.constexpr) -> Share:
+    zero = team * 0
     # Where nothing splits, teams take whole requests in turn and need no line.
     first, stop, step = team, args.batch, args.teams
-    offset = tl.full([], 0, tl.int64)
-    begin, end, total, teams = offset, offset + 2**62, offset + 1, offset + 1
+    before, after, first_team, last_team = zero, zero, team, team
     if args.split_limit > 1:
-        total = offset
+        total = zero.to(tl.int64)
         for base in range(0, args.batch, _SCAN):
             total += tl.sum(read_request(args, base + tl.arange(0, _SCAN), cfg).cost)
         teams = total
@@ -151,24 +173,12 @@ def find_share(args: Args, team: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
             teams = args.batch * tl.maximum(total // (args.batch.to(tl.int64) * args.min_tiles), 1)
         teams = tl.minimum(teams, args.teams)
         begin, end = team * total // teams, (team + 1) * total // teams
-        first, stop, step = team * 0, team * 0 + 1, team * 0 + 1
-        passed = offset
-        # The last request ends where the line does, so it precedes no share.
-        for base in range(0, args.batch - 1, _SCAN):
-            costs = read_request(args, base + tl.arange(0, _SCAN), cfg).cost
-            ends = passed + tl.cumsum(costs, 0)
-            # Three sums in one reduction: the requests before the share, their tiles, and the
-            # requests that end inside it.
-            counts = tl.where(ends <= begin, costs.to(tl.int64) + 2**32, 0)
-            counts += (ends < end).to(tl.int64) << 48
-            sums = tl.sum(tl.where(costs > 0, counts, 0))
-            offset += sums.to(tl.int32)
-            first += (sums >> 32).to(tl.int32) & 0xFFFF
-            stop += (sums >> 48).to(tl.int32)
-            if base + _SCAN < args.batch - 1:
-                passed += tl.sum(costs)
-        stop = tl.where(team < teams, stop, 0)
-    return Share(begin, end, total, teams), first, stop, step, offset
+        first, stop, low, high = _requests_between(args, begin, end, total, cfg)
+        stop, step = tl.where(team < teams, stop, 0), zero + 1
+        before, after = (begin - low).to(tl.int32), (high - end).to(tl.int32)
+        first_team = (((low + 1) * teams - 1) // total).to(tl.int32)
+        last_team = ((high * teams - 1) // total).to(tl.int32)
+    return Share(first, stop, step, before, after, first_team, last_team)
 
 
 @triton.jit
@@ -180,27 +190,22 @@ def _chunk_start(args: Args, number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _share_within(share: Share, request: Request, offset: tl.tensor) -> tl.tuple:
+def _share_within(share: Share, request: Request) -> tl.tuple:
     """The share's ends, counted in the request's tiles."""
-    low, high = clamp(share.begin - offset, request.cost), clamp(share.end - offset, request.cost)
-    return low.to(tl.int32), high.to(tl.int32)
+    low = tl.where(request.index == share.first, share.before, 0)
+    return low, request.cost - tl.where(request.index == share.stop - 1, share.after, 0)
 
 
 @triton.jit
 def cut_request(
-    args: Args,
-    team: tl.tensor,
-    share: Share,
-    request: Request,
-    offset: tl.tensor,
-    cfg: tl.constexpr,
+    args: Args, team: tl.tensor, share: Share, request: Request, cfg: tl.constexpr
 ) -> Cut:
-    low, high = _share_within(share, request, offset)
+    low, high = _share_within(share, request)
     first, stop, mine, mine_stop, chunk = team * 0, team * 0 + 1, team * 0, team * 0 + 1, high
     if args.split_limit > 1:
         if args.mode == BALANCED:
-            first = (((offset + 1) * share.teams - 1) // share.total).to(tl.int32)
-            stop = (((offset + request.cost) * share.teams - 1) // share.total).to(tl.int32) + 1
+            first = tl.where(request.index == share.first, share.first_team, team)
+            stop = tl.where(request.index == share.stop - 1, share.last_team, team) + 1
             mine, mine_stop = team, team + 1
         elif args.mode == CHUNKED:
             keys = request.end - request.first_tile * cfg.tile
@@ -231,9 +236,9 @@ def cut_request(
 
 @triton.jit
 def find_split(
-    args: Args, share: Share, request: Request, offset: tl.tensor, cut: Cut, number: tl.tensor
+    args: Args, share: Share, request: Request, cut: Cut, number: tl.tensor
 ) -> Split:
-    low, high = _share_within(share, request, offset)
+    low, high = _share_within(share, request)
     if args.mode == CHUNKED:
         low, high = number * cut.chunk, (number + 1) * cut.chunk
     # Extra follows main, except that positional chunks take the two abreast.

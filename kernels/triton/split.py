@@ -77,11 +77,10 @@ def _attend(
         tl.zeros([cfg.tile, cfg.rows], tl.float32),
         _zero_slabs(cfg.value_slabs, [SLAB, cfg.rows], tl.float32),
     )
-    # The compiler does not pipeline a load that is widened on its way to a product. So a quantised
-    # tile is widened in one step and used in the next, and the first step uses an empty tile.
-    lag: tl.constexpr = 1 if cfg.quantised else 0
+    # Under `cfg.lags` a step uses the tile that the step before read, and the first an empty one.
+    lag: tl.constexpr = 1 if cfg.lags else 0
     if lag:
-        dtype: tl.constexpr = tl.float16 if cfg.fp8 else tl.bfloat16
+        dtype: tl.constexpr = tl.bfloat16 if cfg.bfloat16 else tl.float16
         keys = _zero_slabs(cfg.key_slabs, [cfg.tile, SLAB], dtype)
         values = _zero_slabs(0 if cfg.latent else cfg.value_slabs, [cfg.tile, SLAB], dtype)
         live = tl.zeros([cfg.tile], tl.int1)
@@ -118,7 +117,7 @@ def _store(
     tl.store(record, cut.first, records)
     tl.store(record + 1, cut.stop, records)
     if cut.stop - cut.first == 1:
-        finish(args, out, lse, rows.token, rows.head, rows.live, tl.zeros_like(rows.head))
+        finish(args, out, lse, rows.token, rows.head, rows.live, 0)
     else:
         partial_lse, partial_out = partial_of(args, rows.token, rows.head, number)
         for slab in tl.static_range(len(out)):
@@ -134,17 +133,17 @@ def xsplit_split(args: Args, cfg: tl.constexpr) -> None:
     first_row = (tl.program_id(0) - kv_head * args.row_tiles) * cfg.rows
     team = tl.program_id(1)
     wait_for_inputs(cfg)
-    share, first, stop, step, offset = find_share(args, team, cfg)
-    # Whatever is hoisted out of these two loops takes registers from the loop over tiles.
-    for index in tl.range(first, stop, step, disable_licm=True):
-        index = tl.cast(index, tl.int32)  # the interpreter counts in Python's ints
-        request = read_request(args, index, cfg)
+    share = find_share(args, team, cfg)
+    # Whatever is computed ahead of the loop over tiles takes registers from it. So nothing may be
+    # hoisted out of these loops, and a term that is always 0 has the rows found anew afterwards.
+    for index in tl.range(share.first, share.stop, share.step, disable_licm=True):
+        request = read_request(args, tl.cast(index, tl.int32), cfg)
         if first_row < request.q_len * args.group:
-            rows = rows_of(args, request, kv_head, first_row, cfg)
-            cut = cut_request(args, team, share, request, offset, cfg)
-            for number in tl.range(cut.mine, cut.mine_stop, disable_licm=True):
-                number = tl.cast(number, tl.int32)
-                split = find_split(args, share, request, offset, cut, number)
+            cut = cut_request(args, team, share, request, cfg)
+            for count in tl.range(cut.mine_stop - cut.mine, disable_licm=True):
+                number = cut.mine + count
+                split = find_split(args, share, request, cut, number)
+                rows = rows_of(args, request, kv_head, first_row, cfg)
                 out, lse = _attend(args, request, split, rows, kv_head, cfg)
+                rows = rows_of(args, request, kv_head, first_row + tl.minimum(split.tiles, 0), cfg)
                 _store(args, rows, cut, number, out, lse)
-        offset += request.cost

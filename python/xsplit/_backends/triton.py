@@ -21,14 +21,12 @@ from .._spec import abi
 from .._spec import triton_variants as table
 from .._spec.targets import CPU, TARGETS, DeviceFacts, Target
 from .._spec.variant import Variant
-from .._splits import ceil_div
+from .._splits import Balanced, ceil_div
 from .arguments import pack_pointers, scalar_fields
 from .base import Runner
 
 # Triton appends two pointers to scratch of its own, which these kernels do not use.
 _TRITON_SCRATCH = bytes(16)
-# A lane of the native merge has several splits in flight; here each of them is a way.
-_SPLITS_PER_WAY = 4
 
 
 def _interpreting() -> bool:
@@ -51,6 +49,15 @@ def triton_kernels(facts: DeviceFacts, shape: Shape) -> tuple[Kernel, ...]:
         raise BackendError(f"it needs bfloat16 or float16 queries, and these are {shape.dtype}")
     serving = table.split_variants(_target(facts), kernel_key(shape))
     return tuple(Kernel.of(variant, facts.sm_count) for variant in serving)
+
+
+def _likely_splits(problem: Problem, launch: Launch) -> int:
+    """How many splits of a row the merge should read at once."""
+    if isinstance(launch.schedule, Balanced):
+        # Those of an even batch; one request that takes every team then needs 8 rounds at most.
+        return ceil_div(launch.teams, min(problem.batch, 8))
+    # From the rule alone, since it fixes the order of the sum.
+    return ceil_div(launch.schedule.max_chunks, 4)
 
 
 class _Interpreter:
@@ -96,16 +103,15 @@ class _Gpu:
 
     def _compile(self, variant: Variant) -> Function:
         try:
-            from .._kernels.triton.compiler import compile_variant
+            from .._kernels.triton.compiler import jit
 
-            kernel = compile_variant(self._target, variant, shrink=True)
+            image, entry, shared = jit(self._target, variant)
         except Exception as error:  # Triton's errors have no common base
             raise BackendError(
                 f"Triton could not compile {variant.name} for {self._target.arch} ({error}); "
                 "install another release of triton, or pass backend='torch'"
             ) from error
-        shared = kernel.metadata.shared
-        handle = self._driver.load(kernel.kernel, kernel.metadata.name, shared)
+        handle = self._driver.load(image, entry, shared)
         return Function(handle, variant.threads, shared, table.constants_of(variant).overlaps)
 
     def _function(self, variant: Variant) -> Function:
@@ -166,11 +172,11 @@ class TritonBackend:
 
     def _bind_merge(self, problem: Problem, launch: Launch) -> Launcher:
         """Blocks over one token's columns, and over tokens; the kernel strides over the rest."""
-        ways = launch.merge_ways * _SPLITS_PER_WAY
+        ways = _likely_splits(problem, launch)
         merges = table.merge_variants(self._target)
         variant = next((v for v in merges if table.constants_of(v).ways >= ways), merges[-1])
-        columns = problem.shape.q_heads * problem.shape.value_dim // table.MERGE_COLUMN_DIMS
-        across = ceil_div(columns, table.constants_of(variant).columns)
+        shape = problem.shape
+        across = shape.q_heads * ceil_div(shape.value_dim, table.constants_of(variant).dims)
         resident = variant.blocks_per_sm * self._facts.sm_count
         return self._device.bind(variant, (across, min(problem.tokens, ceil_div(resident, across))))
 

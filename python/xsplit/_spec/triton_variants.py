@@ -5,14 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from .targets import TARGETS, Target, target_for
-from .triton_tilings import SLAB_DIMS, Tiling, tilings
+from .triton_tilings import MERGE_TILINGS, Tiling, cache_kind, slabs, tilings
 from .variant import MERGE, KernelKey, Variant
-
-MERGE_COLUMN_DIMS = 4
-_MERGE_WAYS = (8, 32, 128)
-_MERGE_LANES = 512  # ways times columns
-_MERGE_THREADS = 128
-_MERGE_BLOCKS_PER_SM = 4
 
 _HALVES = ("bfloat16", "float16")
 _COMMON_KEYS = (
@@ -27,6 +21,7 @@ _COMMON_KEYS = (
     KernelKey("sparse_decode", "bfloat16", "v32", 576, 512),
     KernelKey("sparse_decode", "bfloat16", "bfloat16", 576, 512),
 )
+_COMMONEST_KEY = KernelKey("decode", "bfloat16", "bfloat16", 128, 128)  # also with biases or a tree
 
 
 @dataclass(frozen=True)
@@ -37,7 +32,7 @@ class Constants:
     stages: int = 1
     # The merge.
     ways: int = 0
-    columns: int = 0
+    dims: int = 0
     # The split kernel.
     rows: int = 0
     tile: int = 0
@@ -46,6 +41,7 @@ class Constants:
     head_dim: int = 0
     value_dim: int = 0
     has_e4m3fn: bool = False  # the GPU converts the cache's fp8 itself
+    lags: bool = False  # a tile is read in one step of the loop and used in the next
     # What `adapted` adds.
     unaligned: bool = False
     fnuz: bool = False  # some packed cache is in e4m3fnuz
@@ -79,11 +75,11 @@ class Constants:
 
     @property
     def key_slabs(self) -> int:
-        return -(-self.head_dim // SLAB_DIMS)
+        return slabs(self.head_dim)
 
     @property
     def value_slabs(self) -> int:
-        return -(-self.value_dim // SLAB_DIMS)
+        return slabs(self.value_dim)
 
 
 def constants_of(variant: Variant) -> Constants:
@@ -108,7 +104,10 @@ def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
     # On an fp8 cache the queries are converted anyway, so one kernel serves both their dtypes.
     dtypes = _HALVES if key.cache.startswith("float8") else (key.dtype,)
     widths = "x".join(map(str, dict.fromkeys([key.head_dim, key.value_dim])))
-    stores_e4m3fn = key.cache in ("float8_e4m3fn", "v4", "v32")
+    stores_e4m3fn = key.cache == "float8_e4m3fn" or cache_kind(key) == "packed"
+    # Triton pipelines no load that is widened before a product, nor one that feeds two mma.sync.
+    mma_sync = target.backend == "cuda" and not target.has_wgmma
+    kind = cache_kind(key)
     return Variant(
         f"{key.operator}_{key.cache}_d{widths}_r{tiling.rows}",
         "triton",
@@ -120,6 +119,7 @@ def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
             "cache": key.cache,
             "head_dim": key.head_dim,
             "value_dim": key.value_dim,
+            "lags": kind in ("fp8", "packed") or (kind == "latent" and mma_sync),
             "stages": tiling.stages,
             "overlaps": _capability(target) >= 90,
             "has_e4m3fn": stores_e4m3fn and _capability(target) >= 90,
@@ -150,14 +150,14 @@ def merge_variants(target: Target) -> tuple[Variant, ...]:
     overlaps = _capability(target) >= 90
     return tuple(
         Variant(
-            f"{MERGE}_w{ways}",
+            f"{MERGE}_w{tiling.ways}",
             "triton",
             "merge.py",
-            _MERGE_THREADS,
-            _MERGE_BLOCKS_PER_SM,
-            {"ways": ways, "columns": _MERGE_LANES // ways, "overlaps": overlaps},
+            tiling.warps * target.wave_size,
+            tiling.blocks_per_sm,
+            {"ways": tiling.ways, "dims": tiling.dims, "overlaps": overlaps},
         )
-        for ways in _MERGE_WAYS
+        for tiling in MERGE_TILINGS
     )
 
 
@@ -169,3 +169,5 @@ def variants(target: Target) -> Iterator[Variant]:
         keys = [key for key in keys if key.dtype == "bfloat16" and key.head_dim not in (64, 256)]
     yield from merge_variants(target)
     yield from {v.name: v for key in keys for v in split_variants(target, key)}.values()
+    for variant in split_variants(target, _COMMONEST_KEY) if target.shipped else ():
+        yield from (adapted(variant, biased=True), adapted(variant, tree=True))

@@ -1,0 +1,257 @@
+"""Every mix of GPUs and wheels ends in the right backend, or says what to install."""
+
+import argparse
+import sys
+import warnings
+
+import pytest
+import torch
+from fake_gpus import Machine
+
+import xsplit
+from xsplit import _dispatch
+from xsplit._backends import triton as triton_backend
+from xsplit._cli import info
+from xsplit._gate import Dense, Mla, Sparse
+from xsplit._spec.targets import TARGETS
+
+pytestmark = pytest.mark.filterwarnings("error::xsplit.FallbackWarning")
+
+SHAPE = xsplit.GqaShape(8, 2, 128, torch.bfloat16)
+SHIPPED = [target for target in TARGETS.values() if target.shipped]
+CALLS = (Dense((3000,)), Mla((3000,)), Sparse((2048,)))
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path, fresh_dispatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    return Machine(monkeypatch, tmp_path)
+
+
+@pytest.fixture
+def without_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+
+
+def plan(gpu=0, shape=SHAPE, **options):
+    return xsplit.plan(shape, max_rows=4, device=f"cuda:{gpu}", **options)
+
+
+def origin(gpu=0, shape=SHAPE, backend=None):
+    return _dispatch.choose(shape, torch.device("cuda", gpu), backend).backend.describe(shape)
+
+
+def call(spec, **options):
+    """The backend that served."""
+    built = spec.build(torch.device("cpu"))
+    with xsplit.trace() as records:
+        getattr(xsplit, built.operator)(**built.arguments, **options)
+    return records[0].backend
+
+
+def sources(functions):
+    """The target and the backend that each fake code object was built for."""
+    return {tuple(function.handle.decode().split()[:2]) for function in functions}
+
+
+@pytest.mark.parametrize("target", SHIPPED, ids=lambda target: target.name)
+def test_the_matching_wheel_serves_natively(machine, target):
+    gpu = machine.plug(target.arch)
+    machine.install(target.name)
+    assert [call(spec) for spec in CALLS] == [target.backend] * 3
+    assert sources(gpu.launched) == {(target.name, target.backend)}
+
+
+@pytest.mark.parametrize("target", SHIPPED, ids=lambda target: target.name)
+def test_the_wheels_triton_kernels_need_no_triton(machine, without_triton, target):
+    gpu = machine.plug(target.arch)
+    machine.install(target.name)
+    assert [call(spec, backend="triton") for spec in CALLS] == ["triton"] * 3
+    assert sources(gpu.launched) == {(target.name, "triton")}
+    assert origin(backend="triton") == f"ahead of time, from {target.wheel}"
+
+
+@pytest.mark.parametrize("target", SHIPPED, ids=lambda target: target.name)
+def test_of_several_wheels_only_the_gpus_own_is_loaded(machine, target):
+    gpu = machine.plug(target.arch)
+    for name in TARGETS:
+        machine.install(name)
+    assert call(CALLS[0]) == target.backend
+    assert {image.decode().split()[0] for image in gpu.loaded} == {target.name}
+
+
+def test_another_archs_wheel_is_named_and_never_loaded(machine):
+    gpu = machine.plug("sm_120")
+    machine.install("sm90")
+    advice = r"xsplit-sm120 is not installed \(only xsplit-sm90\).*nox -s build-sm120"
+    with pytest.warns(xsplit.FallbackWarning, match=advice):
+        assert plan().backend == "triton"
+    with pytest.raises(xsplit.BackendError, match=advice):
+        plan(backend="cuda")
+    assert origin().startswith("JIT")
+    assert not gpu.loaded
+
+
+def test_the_fallback_warns_once(machine):
+    machine.plug("sm_90")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        plan(), plan(), plan(shape=xsplit.MlaShape(16, torch.bfloat16))
+    assert [warning.category for warning in caught] == [xsplit.FallbackWarning]
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100", "gfx1100"])
+def test_a_gpu_with_no_wheel_gets_the_jit(machine, arch):
+    gpu = machine.plug(arch)
+    for target in SHIPPED:
+        machine.install(target.name)
+    with pytest.warns(xsplit.FallbackWarning, match=f"no arch wheel for {arch}"):
+        assert plan().backend == "triton"
+    assert origin() == f"JIT, since xsplit has no arch wheel for {arch}"
+    assert not gpu.loaded
+
+
+def test_with_no_wheel_and_no_triton_torch_serves(machine, without_triton):
+    machine.plug("sm_80")
+    with pytest.warns(xsplit.FallbackWarning, match="pip install triton"):
+        assert call(Dense((100,))) == "torch"
+    with pytest.raises(xsplit.BackendError, match="pip install triton"):
+        plan(backend="triton")
+
+
+def test_a_wheel_that_does_not_match_the_core_is_refused_by_name(machine):
+    gpu = machine.plug("sm_90")
+    machine.install("sm90", stale=("cuda", "triton"))
+    advice = "xsplit-sm90 .* was built from other cuda sources.*nox -s build-sm90"
+    with pytest.warns(xsplit.FallbackWarning, match=advice):
+        assert plan().backend == "triton"
+    assert origin().startswith("JIT, since xsplit-sm90")
+    assert not gpu.loaded
+
+
+def test_an_unreadable_manifest_says_what_to_install(machine):
+    machine.plug("gfx942")
+    (machine.install("gfx942") / "manifest.json").write_text('{"format": 1, "kern')
+    with pytest.warns(xsplit.FallbackWarning, match="cannot be read.*nox -s build-gfx942"):
+        assert plan().backend == "triton"
+
+
+def truncate(folder, pattern):
+    for path in folder.glob(pattern):
+        path.write_bytes(path.read_bytes()[:-3])
+
+
+def test_a_truncated_native_kernel_never_reaches_the_driver(machine):
+    gpu = machine.plug("sm_90")
+    truncate(machine.install("sm90"), "cuda-*")
+    with pytest.warns(xsplit.FallbackWarning, match="is damaged.*nox -s build-sm90"):
+        assert call(CALLS[0]) == "triton"
+    assert {image.decode().split()[1] for image in gpu.loaded} == {"triton"}
+    assert sources(gpu.launched) == {("sm90", "triton")}
+
+
+def test_a_truncated_triton_kernel_gives_way_to_the_jit(machine):
+    gpu = machine.plug("sm_90")
+    truncate(machine.install("sm90"), "triton-*")
+    assert origin(backend="triton").startswith("JIT")
+    assert "is damaged" in origin(backend="triton")
+    assert not gpu.loaded
+
+
+def test_a_driver_too_old_for_the_wheel_says_so(machine):
+    gpu = machine.plug("sm_90")
+    machine.install("sm90")
+    gpu.refuses = lambda image: True
+    with pytest.warns(xsplit.FallbackWarning, match="install a newer GPU driver"):
+        assert plan().backend == "triton"
+    assert origin().startswith("JIT")
+    with pytest.raises(xsplit.BackendError, match="install a newer GPU driver"):
+        plan(backend="cuda")
+
+
+def test_a_driver_too_old_for_nvcc_alone_keeps_the_wheels_triton_kernels(machine):
+    gpu = machine.plug("sm_90")
+    machine.install("sm90")
+    gpu.refuses = lambda image: b" cuda " in image
+    with pytest.warns(xsplit.FallbackWarning, match="install a newer GPU driver"):
+        assert call(CALLS[0]) == "triton"
+    assert sources(gpu.launched) == {("sm90", "triton")}
+
+
+def test_two_different_gpus_each_get_their_own(machine):
+    hopper, blackwell = machine.plug("sm_90", 132), machine.plug("sm_120", 170)
+    machine.install("sm90"), machine.install("sm120")
+    for backend in (None, "triton"):
+        plans = [plan(gpu, backend=backend) for gpu in (0, 1, 0)]
+        assert [made.backend for made in plans] == [backend or "cuda"] * 3
+        assert [made.device.arch for made in plans] == ["sm_90", "sm_120", "sm_90"]
+    assert {image.split()[0] for image in hopper.loaded} == {b"sm90"}
+    assert {image.split()[0] for image in blackwell.loaded} == {b"sm120"}
+    with pytest.raises(xsplit.ArgumentError, match="plan is for .*sm_120"):
+        call(CALLS[0], plan=plan(1))
+
+
+def test_one_gpus_missing_wheel_does_not_slow_the_other(machine):
+    machine.plug("sm_80"), machine.plug("sm_90")
+    machine.install("sm90")
+    with pytest.warns(xsplit.FallbackWarning, match="sm_80"):
+        assert plan(0).backend == "triton"
+    assert plan(1).backend == "cuda"
+
+
+def test_two_alike_gpus_each_load_their_own_kernels(machine):
+    first, second = machine.plug("sm_90"), machine.plug("sm_90")
+    machine.install("sm90")
+    plan(0), plan(1)
+    assert first.loaded == second.loaded != []
+
+
+def test_shapes_without_a_native_kernel_pass_down(machine):
+    machine.plug("sm_90")
+    machine.install("sm90")
+    odd = xsplit.GqaShape(8, 2, 96, torch.bfloat16)
+    with pytest.warns(xsplit.FallbackWarning, match="widths 96/96"):
+        assert plan(shape=odd).backend == "triton"
+    assert origin(shape=odd).startswith("JIT")
+    with pytest.warns(xsplit.FallbackWarning, match="needs bfloat16 or float16"):
+        assert plan(shape=xsplit.GqaShape(8, 2, 128, torch.float32)).backend == "torch"
+
+
+def test_the_other_vendors_backend_is_refused(machine):
+    machine.plug("gfx942")
+    machine.install("gfx942")
+    with pytest.raises(xsplit.BackendError, match="NVIDIA"):
+        plan(backend="cuda")
+
+
+def test_a_plan_made_with_the_wheel_holds_without_it(machine, fresh_dispatch):
+    machine.plug("sm_90")
+    by_jit = plan(backend="triton")
+    machine.install("sm90")
+    fresh_dispatch()
+    assert origin(backend="triton").startswith("ahead of time")
+    assert plan(backend="triton") == by_jit
+
+
+def test_a_missing_variant_without_triton_says_what_to_install(machine, without_triton):
+    machine.plug("sm_90")
+    machine.install("sm90")
+    with pytest.raises(xsplit.BackendError, match="unaligned is not in.*pip install triton"):
+        call(Dense((100,), layout="unaligned"), backend="triton")
+
+
+def test_the_interpreter_does_not_stand_in_for_the_jit(machine, monkeypatch):
+    machine.plug("sm_80")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(xsplit.BackendError, match="cannot compile while TRITON_INTERPRET"):
+        triton_backend.TritonBackend(torch.device("cuda", 0)).kernels(SHAPE)
+
+
+def test_info_tells_ahead_of_time_from_jit(machine, monkeypatch, capsys):
+    machine.plug("sm_90")
+    machine.install("sm90")
+    monkeypatch.setenv("XSPLIT_BACKEND", "triton")
+    info.run(argparse.Namespace())
+    lines = capsys.readouterr().out.splitlines()
+    assert "ahead of time" in next(line for line in lines if "bf16, width 128" in line)
+    assert "JIT" in next(line for line in lines if "width 96" in line)
