@@ -56,15 +56,25 @@ def fresh_dispatch():
 
 
 @pytest.fixture(scope="session")
-def built_wheels(tmp_path_factory):
+def require_compilers():
+    """Skips a test for want of a compiler, except in CI, where that is a failure."""
+
+    def require(target, only=""):
+        try:
+            wheels.require_compilers(target, only)
+        except MissingCompilerError as error:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs a compiler: {error}")
+
+    return require
+
+
+@pytest.fixture(scope="session")
+def built_wheels(tmp_path_factory, require_compilers):
     """Gives the core wheel and a target's wheel. Kernels that are up to date are not recompiled."""
 
     @cache
     def build(name):
-        try:
-            wheels.require_compilers(TARGETS[name])
-        except MissingCompilerError as error:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs a compiler: {error}")
+        require_compilers(TARGETS[name])
         (ROOT / "build").mkdir(exist_ok=True)
         dist = tmp_path_factory.mktemp("dist")
         with FileLock(ROOT / "build" / f"{name}.lock"):

@@ -1,0 +1,108 @@
+"""Each session installs what it needs and runs plain commands.
+
+With `--no-venv` nothing is installed, and the commands run in the current environment.
+"""
+
+import os
+import runpy
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+# Run as a script, since importing xsplit would need torch.
+_TABLES = runpy.run_path(str(ROOT / "python" / "xsplit" / "_spec" / "targets.py"))
+SHIPPED = [target for target in _TABLES["TARGETS"].values() if target.shipped]
+_DEVICE_CODE = ("*.cu", "*.cuh", "*.hip", "*.h", "*.hpp")
+
+nox.options.sessions = ["lint", "tests"]
+nox.options.reuse_venv = "yes"
+
+
+def _install(session: nox.Session, *groups: str, core: bool = True) -> None:
+    if session.venv_backend != "none":
+        session.install(*nox.project.dependency_groups(PROJECT, *groups))
+        if core:
+            session.install("--no-build-isolation", "--editable", ".")
+    elif core:
+        paths = [str(ROOT / "python"), os.environ.get("PYTHONPATH")]
+        session.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def _kernels_for_this_gpu(session: nox.Session) -> list[str]:
+    """Builds this GPU's wheel if it can, and gives the flags that use its kernels."""
+    probe = "import torch, xsplit._drivers as d; print(torch.cuda.is_available() and d.gpu_facts(0).arch)"
+    arch = str(session.run("python", "-c", probe, silent=True, stderr=None)).strip()
+    target = next((target for target in SHIPPED if target.arch == arch), None)
+    if target is None:
+        session.log("No GPU here has an arch wheel, so there is nothing to build.")
+        return []
+    try:
+        session.run("python", "-m", "xsplit_build", "wheel", target.name)
+    except nox.command.CommandFailed:
+        session.warn(f"{target.wheel} could not be built; going on without it.")
+        return []
+    if target.backend == "hip" and session.venv_backend != "none":
+        session.install("hip-python")
+    return [f"--kernels={ROOT / 'build' / target.name / 'kernels'}"]
+
+
+def _add_build_session(name: str) -> None:
+    def build(session: nox.Session) -> None:
+        _install(session, "build", core=False)
+        session.run("python", "-m", "xsplit_build", "wheel", name, *session.posargs)
+
+    build.__doc__ = f"Put xsplit-{name} and the core wheel in dist/. Needs no GPU."
+    nox.session(name=f"build-{name}")(build)
+
+
+for _target in SHIPPED:
+    _add_build_session(_target.name)
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Decode a long paged batch on the best backend that this machine can build."""
+    _install(session, "build")
+    session.run("python", "-m", "xsplit", "demo", *_kernels_for_this_gpu(session), *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run every test. `-- -m "not slow"` is the two-minute subset."""
+    _install(session, "test", "perf")
+    kernels = _kernels_for_this_gpu(session)
+    session.run("python", "-m", "pytest", "-n2", *kernels, *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff, mypy and clang-format."""
+    _install(session, "build", "lint")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    sources = sorted(str(p) for pattern in _DEVICE_CODE for p in (ROOT / "kernels").rglob(pattern))
+    session.run("clang-format", "--dry-run", "--Werror", *sources)
+
+
+@nox.session
+def perf(session: nox.Session) -> None:
+    """Time the suite beside the floor and the installed rivals, and check for regressions."""
+    _install(session, "build", "perf")
+    session.run("python", "-m", "perf", "survey", *_kernels_for_this_gpu(session), *session.posargs)
+
+
+@nox.session(name="perf-model")
+def perf_model(session: nox.Session) -> None:
+    """Time a whole model's decode step."""
+    _install(session, "build", "perf")
+    session.run("python", "-m", "perf", "model", *_kernels_for_this_gpu(session), *session.posargs)
+
+
+@nox.session(name="perf-static")
+def perf_static(session: nox.Session) -> None:
+    """Check every target's kernels and the planner against stored values. Needs no GPU."""
+    _install(session, "build", "perf")
+    session.run("python", "-m", "perf", "static", *session.posargs)

@@ -1,0 +1,5 @@
+"""Benchmarks and regression checks. docs/performance.md gives the method."""
+
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent

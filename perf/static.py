@@ -1,0 +1,124 @@
+"""Compare what the compilers and the planner produce with stored values. Needs no GPU."""
+
+import argparse
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from xsplit._explain import explain
+from xsplit._options import Options
+from xsplit._spec.targets import NAMED_DEVICES, TARGETS, Target
+from xsplit._spec.variants import variants
+from xsplit._wheels import Wheel
+from xsplit_build import ROOT, objects, wheels
+
+from . import reports
+from .reports import PerfError
+from .suite import SUITE
+
+_STORED = reports.RESULTS / "static.json"
+# How much worse than the stored value each figure may be. Compiler releases move the loose ones.
+_MAY_GROW = {"registers": 1.15, "spill": 1, "shared": 1, "loop": 1.1, "wheel bytes": 1.2}
+_MAY_SHRINK = {"blocks": 1, "balance": 0.99}
+# By table, then by row, then by figure.
+Figures = dict[str, dict[str, dict[str, float]]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shipped = [target.name for target in TARGETS.values() if target.shipped]
+    parser.add_argument("--targets", nargs="+", choices=shipped, default=shipped)
+    parser.add_argument("--update", action="store_true", help="store today's values")
+
+
+def _disassemble(target: Target, file: Path) -> list[tuple[int, str, int | None]]:
+    """The address, opcode and branch target of each instruction."""
+    if target.backend == "cuda":
+        import triton
+
+        tool = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
+        command = [str(tool), "-sass"]
+        pattern = r"/\*(?P<at>[0-9a-f]{4,})\*/\s+(?:@\S+ )?(?P<op>\S+)(?:[^;]*?0x(?P<to>\w+) ?;)?"
+    else:
+        names = ("llvm-objdump-22", "llvm-objdump", "/opt/rocm/llvm/bin/llvm-objdump")
+        if not (found := next(filter(None, map(shutil.which, names)), None)):
+            raise PerfError("llvm-objdump was not found; install LLVM")
+        command = [found, "-d", f"--mcpu={target.arch}"]
+        pattern = r"(?m)^\s+(?P<op>\w+).*// (?P<at>[0-9A-F]+):(?:.*\+0x(?P<to>\w+)>)?"
+    text = subprocess.run([*command, file], capture_output=True, text=True, check=True).stdout
+    lines = list(re.finditer(pattern, text))
+    origin = int(lines[0]["at"], 16)
+    return [
+        (int(m["at"], 16) - origin, m["op"], int(m["to"], 16) if m["to"] and "bra" in m["op"].lower() else None)
+        for m in lines
+    ]
+
+
+def main_loop_instructions(target: Target, file: Path) -> int:
+    """The shortest loop with matrix instructions, its rarely taken branches included."""
+    code = _disassemble(target, file)
+    products = [at for at, op, _ in code if re.match(r"HG?MMA|v_mfma", op)]
+    loops = [
+        sum(to <= other <= at for other, _, _ in code)
+        for at, _, to in code
+        if to is not None and any(to <= product <= at for product in products)
+    ]
+    return min(loops, default=0)
+
+
+def kernel_figures(target: Target, folder: Path) -> dict[str, dict[str, float]]:
+    built, rows = Wheel(folder).manifest.kernels[target.backend], {}
+    for variant in variants(target, target.backend):
+        used = built[variant.name].resources
+        rows[variant.name] = {
+            "registers": used.registers,
+            "spill": used.spill_bytes,
+            "shared": used.dynamic_shared_bytes + used.static_shared_bytes,
+            "blocks": float(objects.resident_blocks(target, used)),
+            "loop": main_loop_instructions(target, folder / built[variant.name].file),
+        }
+    return rows
+
+
+def balance_figures() -> Figures:
+    options = Options("tuned", None, None)
+
+    def balance(facts: Any, case: Any) -> dict[str, float]:
+        found = explain(facts, case.shape, options, case.lens, case.q_len, extra=case.extra)
+        return {"balance": round(found.balance, 3)}
+
+    devices = {facts.arch: facts for facts in NAMED_DEVICES.values()}.values()
+    return {f"planner on {d.name}": {case.name: balance(d, case) for case in SUITE} for d in devices}
+
+
+def regressions(found: Figures, stored: Figures) -> list[str]:
+    lines = []
+    for table, rows in found.items():
+        for row, figures in rows.items():
+            if (before := stored.get(table, {}).get(row)) is None:
+                lines.append(f"{table}, {row}: no stored values")
+                continue
+            for name, value in figures.items():
+                grew = name in _MAY_GROW and value > before[name] * _MAY_GROW[name]
+                if grew or value < before[name] * _MAY_SHRINK.get(name, 0):
+                    lines.append(f"{table}, {row}: {name} is {value:g}, from {before[name]:g}")
+    return lines
+
+
+def run(args: argparse.Namespace) -> int:
+    found = balance_figures()
+    for target in (TARGETS[name] for name in args.targets):
+        wheel = wheels.build_wheels(target, ROOT / "dist")[1]
+        found[target.name] = kernel_figures(target, wheels.kernel_folder(target))
+        found[target.name][target.wheel] = {"wheel bytes": wheel.stat().st_size}
+    stored = reports.read(_STORED, "static")["figures"] if _STORED.exists() else {}
+    if args.update:
+        reports.write(_STORED, "static", {"figures": stored | found})
+        return 0
+    worse = regressions(found, stored)
+    rows = sum(map(len, found.values()))
+    print(*worse, f"{len(worse)} regressions in {rows} rows", sep="\n")
+    if worse:
+        print("If they are intended, run `nox -s perf-static -- --update`.")
+    return int(bool(worse))

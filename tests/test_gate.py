@@ -1,0 +1,126 @@
+"""The shipped gate, on every backend that this machine has; and faults that it must catch."""
+
+import re
+
+import pytest
+import torch
+
+from xsplit import _dispatch, _drivers, _requests
+from xsplit._backends import native, torch_split
+from xsplit._gate import GateFailure, Subject, all_cases
+from xsplit._gate.subject import EVERY_POLICY
+from xsplit._schedule import split_batch
+from xsplit._splits import UNSPLIT
+
+CASES = {case.name: case for case in all_cases()}
+ON_CPU = Subject("torch", torch.device("cpu"))
+QUICK_SIZE = 1000
+
+
+def on_gpu(backend=None):
+    device = torch.device("cuda", 0)
+    return Subject(backend or _dispatch.native_name(_drivers.facts_for(device)), device)
+
+
+def marked(case):
+    return pytest.param(case, id=case.name, marks=[pytest.mark.slow] * (case.size > QUICK_SIZE))
+
+
+@pytest.mark.parametrize("case", [marked(c) for c in CASES.values() if not c.skip_reason(ON_CPU)])
+def test_torch_backend(case):
+    case.run(ON_CPU)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [None, "triton"], ids=["native", "triton"])
+@pytest.mark.parametrize("name", CASES)
+def test_gpu_backend(name, backend):
+    subject = on_gpu(backend)
+    if reason := CASES[name].skip_reason(subject):
+        pytest.skip(reason)
+    CASES[name].run(subject)
+
+
+def test_case_names_are_unique():
+    assert len(CASES) == len(all_cases())
+
+
+def drop_a_split(patch):
+    merge = torch_split.merge_states
+    patch.setattr(torch_split, "merge_states", lambda o, lse: merge(o[: max(1, len(o) - 1)], lse[: max(1, len(o) - 1)]))
+
+
+def widen_the_window(patch):
+    """In the code that the reference shares, where only an exact case can see it."""
+    visible = _requests.Batch._visible
+
+    def wider(self, request, tokens, positions):
+        return visible(self, request, tokens, positions) | visible(self, request, tokens, positions + 1)
+
+    patch.setattr(_requests.Batch, "_visible", lambda s, r, t, p: wider(s, r, t, p) & (s._distances(r, t, p) >= 0))
+
+
+def count_the_sink_twice(patch):
+    finish = _requests.Batch.finish
+    patch.setattr(_requests.Batch, "finish", lambda self, *state: finish(self, *finish(self, *state)))
+
+
+def give_lse_in_base_2(patch):
+    merge = torch_split.merge_states
+    patch.setattr(torch_split, "merge_states", lambda *p: (merge(*p)[0], merge(*p)[1] * 1.442695))
+
+
+def round_partials(patch):
+    merge = torch_split.merge_states
+    patch.setattr(torch_split, "merge_states", lambda o, lse: merge(o.bfloat16().double(), lse))
+
+
+def round_by_batch_size(patch):
+    finish = _requests.Batch.finish
+    patch.setattr(
+        _requests.Batch,
+        "finish",
+        lambda self, out, lse: finish(self, out, lse + 1e-6 * self.problem.batch),
+    )
+
+
+def never_split(patch):
+    patch.setattr(torch_split, "split_batch", lambda rule, *rest: split_batch(UNSPLIT, *rest))
+
+
+@pytest.mark.parametrize(
+    ("plant", "name", "complaint"),
+    [
+        (drop_a_split, "decode/random/mha", "is off by"),
+        (drop_a_split, "decode/exact/page-size-48", "not 499.5"),
+        (drop_a_split, "sparse_decode/random/v4-d512-h16", "is off by"),
+        (widen_the_window, "decode/exact/window-100", "out[0, 1"),
+        (count_the_sink_twice, "decode/exact/sink-once", "not 0.5"),
+        (give_lse_in_base_2, "decode/exact/log-base", "lse["),
+        (round_partials, "decode/random/float16-d128-g5", "is off by"),
+        (round_by_batch_size, "decode/invariance/pin-bf16", "other bits in a batch of 2"),
+        (never_split, "decode/random/mha", "the schedule says"),
+    ],
+)
+def test_planted_fault_is_caught(plant, name, complaint, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(GateFailure, match=re.escape(complaint)):
+        CASES[name].run(Subject("torch", torch.device("cpu"), EVERY_POLICY))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("field", "change", "name"),
+    [("window", 1, "decode/exact/window-100"), ("split_limit", -1, "decode/exact/page-size-48")],
+    ids=["window off by one", "dropped split"],
+)
+def test_fault_planted_in_a_kernel_is_caught(field, change, name, monkeypatch, fresh_dispatch):
+    fields = native.scalar_fields
+
+    def faulty(*arguments):
+        found = dict(fields(*arguments))
+        return found | {field: found[field] + change}
+
+    monkeypatch.setattr(native, "scalar_fields", faulty)
+    with pytest.raises(GateFailure):
+        CASES[name].run(on_gpu())

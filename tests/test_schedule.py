@@ -1,0 +1,138 @@
+"""Split rules, and the schedule and scratch that follow from them on real GPUs."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import xsplit
+from xsplit import SplitConfig, StepTable
+from xsplit._explain import explain
+from xsplit._gate import Dense, Mla, Sparse, Subject
+from xsplit._launch import lay_out
+from xsplit._options import Options
+from xsplit._problem import Problem
+from xsplit._schedule import Extent, split_batch
+from xsplit._spec.targets import NAMED_DEVICES
+from xsplit._splits import Balanced, Positional, parse_schedule
+
+seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
+H100 = NAMED_DEVICES["H100"]
+LLAMA = xsplit.GqaShape(32, 8, 128, torch.bfloat16)
+INKLING = xsplit.GqaShape(4, 1, 128, torch.bfloat16)
+SHAPES = [LLAMA, INKLING, xsplit.MlaShape(128, torch.float16), xsplit.SparseShape(16, "v4")]
+TABLE = StepTable({512: 32, 6144: 64}, beyond=256)
+RULES = [Balanced(64), Balanced(200), SplitConfig(100, 7), TABLE, Positional(128, 2, 16)]
+TUNED = Options("tuned", None, None)
+
+
+def test_split_config_formula_and_label():
+    config = SplitConfig(64, 256)
+    assert [config.chunk(n) for n in (0, 16384, 16385, 131072)] == [64, 64, 65, 512]
+    assert config.chunk(16385, tile=64) == 128
+    assert config.label == "split_kv_64x256"
+    assert SplitConfig.parse(" Split_KV_64x256 ") == config
+
+
+def test_step_table_borders():
+    assert [TABLE.count(n) for n in (0, 512, 513, 6144, 6145)] == [32, 32, 64, 64, 256]
+    assert StepTable([(512, 32), (6144, 64)], 256) == TABLE
+
+
+@pytest.mark.parametrize("rule", [*RULES, StepTable({}, 3)], ids=lambda rule: rule.label)
+def test_labels_parse_back(rule):
+    assert parse_schedule(rule.label) == rule
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(lambda a=a: SplitConfig(*a) for a in [(0, 4), (64, 0), (-1, 4), (True, 4), (6.0, 4), (1, 257)]),
+        *(lambda t=t: SplitConfig.parse(t) for t in ["split_kv_0x4", "split_kv_64", "", None]),
+        *(lambda s=s: StepTable(s, 4) for s in [{0: 1}, {5: 0}, [(9, 1), (9, 2)], [1], None]),
+        lambda: StepTable(dict.fromkeys(range(1, 9), 2), 4),
+    ],
+)
+def test_bad_rules_cannot_be_made(make):
+    with pytest.raises(xsplit.XsplitError):
+        make()
+
+
+extents = st.one_of(
+    st.builds(lambda begin, n: Extent(begin, begin + n), st.integers(0, 9000), st.integers(1, 9000)),
+    st.builds(Extent, st.just(0), st.integers(0, 900), st.integers(0, 900)),
+)
+
+
+@seeded
+@given(st.sampled_from(RULES), st.lists(extents, min_size=1, max_size=9), st.integers(1, 300))
+def test_every_tile_is_in_exactly_one_split(rule, batch, teams):
+    for extent, splits in zip(batch, split_batch(rule, batch, 64, teams), strict=True):
+        assert [t for s in splits for t in s.tiles] == list(range(extent.begin // 64, -(-extent.end // 64)))
+        assert [t for s in splits for t in s.extra_tiles] == list(range(-(-extent.extra // 64)))
+        assert [s.number - splits[0].number for s in splits] == list(range(len(splits)))
+        assert all(0 <= s.team < teams for s in splits)
+
+
+@seeded
+@given(
+    st.sampled_from(list(NAMED_DEVICES.values())),
+    st.sampled_from(SHAPES[:3]),
+    st.sampled_from(["tuned", "pin", "per_token"]),
+    st.integers(1, 300),
+    st.integers(1, 20),
+    st.integers(1, 200000),
+    st.booleans(),
+)
+def test_a_plan_has_scratch_for_any_call_that_fits(facts, shape, policy, batch, q_len, keys, ragged):
+    plan = explain(facts, shape, Options(policy, None, None), [1] * batch, q_len, max_keys=keys).plan
+    for kernel in plan.kernels:
+        problem = Problem(shape, torch.device("cpu"), batch, batch * q_len, q_len, keys, ragged=ragged)
+        launch = lay_out(problem, kernel, plan.schedule)
+        assert launch.scratch.size <= plan.scratch_bytes
+        if launch.split_limit > 1:
+            last = (problem.tokens - 1) * launch.token_slots + (launch.split_limit - 1) * launch.split_slots
+            end = launch.scratch.out_offset + (last + 1) * shape.q_heads * shape.value_dim * 4
+            assert end <= launch.scratch.size
+
+
+@pytest.mark.parametrize("facts", NAMED_DEVICES.values(), ids=lambda facts: facts.name)
+def test_tuned_fills_the_gpu_from_the_live_lengths(facts):
+    for shape, lens in ((INKLING, [65536]), (LLAMA, [100000] + [700] * 63)):
+        found = explain(facts, shape, TUNED, lens, max_keys=2**17)
+        assert found.live_blocks >= 0.8 * facts.sm_count
+        assert found.balance > 0.75
+
+
+def test_tuned_scratch_does_not_grow_with_the_context():
+    sizes = {explain(H100, LLAMA, TUNED, [9] * 64, max_keys=n).plan.scratch_bytes for n in (2**12, 2**24)}
+    assert len(sizes) == 1
+
+
+def test_a_short_window_is_unsplit_and_a_long_one_reads_only_itself():
+    short, long = (explain(H100, LLAMA, TUNED, [100000], window=w) for w in (128, 4096))
+    assert not short.launch.merges
+    assert len(long.splits[0]) > 1
+    assert sum(long.tiles_by_team.values()) * long.launch.kernel.tile < 4096 + 256
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("policy", ["tuned", "pin", "per_token"])
+@pytest.mark.parametrize(
+    "spec",
+    [Dense((20000, 0, 700, 64), q_len=2, window=9000), Mla((5000, 64), 64), Sparse((640,) * 5, lists="padded")],
+    ids=lambda spec: spec.operator,
+)
+def test_explain_gives_the_splits_that_the_kernel_makes(spec, policy):
+    device = torch.device("cuda", 0)
+    call = spec.build(device)
+    problem, _ = call.checked()
+    lens = spec.main if isinstance(spec, Sparse) else spec.lens
+    facts = xsplit._drivers.facts_for(device)
+    told = explain(
+        facts, problem.shape, Options(policy, None, None), lens, problem.max_q_len, problem.window, problem.max_keys
+    )
+    _, record = Subject(told.plan.backend, device).launch(call, policy=policy)
+    assert (record.kernel, record.grid) == (told.launch.kernel.name, told.launch.grid)
+    assert record.splits() == [len(own) for own in told.splits for _ in range(problem.max_q_len)]
+    assert max(record.splits()) > 1
