@@ -2,20 +2,10 @@
 
 from collections.abc import Iterator
 
+from .native_keys import FORMATS, FP8, HALVES, LATENT_KEYS
 from .targets import KIB, Target
 from .variant import MERGE, KernelKey, Variant
 
-_HALVES = {"bfloat16": "kBfloat16", "float16": "kFloat16"}
-_FP8 = {"float8_e4m3fn": "kE4m3fn", "float8_e4m3fnuz": "kE4m3fnuz", "float8_e5m2": "kE5m2"}
-_FORMATS = {"v4": "kV4", "v32": "kV32"}
-_LATENT_KEYS = (
-    KernelKey("mla_decode", "bfloat16", "bfloat16", 576, 512),
-    KernelKey("mla_decode", "float16", "float16", 576, 512),
-    KernelKey("sparse_decode", "bfloat16", "bfloat16", 512, 512),
-    KernelKey("sparse_decode", "bfloat16", "bfloat16", 576, 512),
-    KernelKey("sparse_decode", "bfloat16", "v4", 512, 512),
-    KernelKey("sparse_decode", "bfloat16", "v32", 576, 512),
-)
 _MOST_OUTPUTS = 4096  # rows times dims that one warp's registers hold
 
 
@@ -25,11 +15,11 @@ def _blocks_per_sm(target: Target) -> int:
 
 
 def _decode(target: Target) -> Iterator[Variant]:
-    for cache, element in (_HALVES | _FP8).items():
+    for cache, element in (HALVES | FP8).items():
         # With an fp8 cache, q's dtype only matters outside the main loop.
-        dtypes = tuple(_HALVES) if cache in _FP8 else (cache,)
+        dtypes = tuple(HALVES) if cache in FP8 else (cache,)
         for dims in (64, 128, 256):
-            row_bytes = dims * (1 if cache in _FP8 else 2)
+            row_bytes = dims * (1 if cache in FP8 else 2)
             warps = 2 if row_bytes == 512 else 4
             stages = 4 if row_bytes <= 128 else 3 if _blocks_per_sm(target) == 2 else 2
             family = f"decode_{cache.removeprefix('float8_')}_d{dims}"
@@ -50,11 +40,11 @@ def _decode(target: Target) -> Iterator[Variant]:
 
 
 def _latent(target: Target) -> Iterator[Variant]:
-    for key in _LATENT_KEYS:
+    for key in LATENT_KEYS:
         family = f"{key.operator.removesuffix('_decode')}_{key.cache}_d{key.head_dim}"
         defines: dict[str, int | str] = {
-            "FORMAT": _FORMATS.get(key.cache, "kPlain"),
-            "WIDE": _HALVES[key.dtype],
+            "FORMAT": FORMATS.get(key.cache, "kPlain"),
+            "WIDE": HALVES[key.dtype],
             "SPARSE": int(key.operator == "sparse_decode"),
             "DIMS": key.head_dim,
         }
@@ -65,7 +55,7 @@ def _latent(target: Target) -> Iterator[Variant]:
                 "latent.cu",
                 threads=128,
                 blocks_per_sm=_blocks_per_sm(target),
-                defines=defines | {"STAGES": 3 if key.cache in _FORMATS else 2},
+                defines=defines | {"STAGES": 3 if key.cache in FORMATS else 2},
                 serves=(key,),
                 rows=rows,
                 tile=32,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import product
 
-from .cuda_variants import _FORMATS, _FP8, _HALVES, _LATENT_KEYS
+from .native_keys import FORMATS, FP8, HALVES, LATENT_KEYS
 from .targets import KIB, Target
 from .variant import MERGE, KernelKey, Variant
 
@@ -24,10 +24,10 @@ def _decode_blocks(tile: int, dims: int, rows: int, fp8: bool) -> int:
 
 
 def _decode(target: Target) -> Iterator[Variant]:
-    for (dtype, query), dims in product(_HALVES.items(), (64, 128, 256)):
+    for (dtype, query), dims in product(HALVES.items(), (64, 128, 256)):
         tile = _tile(target, dims)
-        for cache, element in ({dtype: query} | _FP8).items():
-            types = f"{dtype}_{cache.removeprefix('float8_')}" if cache in _FP8 else dtype
+        for cache, element in ({dtype: query} | FP8).items():
+            types = f"{dtype}_{cache.removeprefix('float8_')}" if cache in FP8 else dtype
             family = f"decode_{types}_d{dims}"
             for rows in (16, 32) if 32 * dims <= _MOST_OUTPUTS else (16,):
                 yield Variant(
@@ -35,7 +35,7 @@ def _decode(target: Target) -> Iterator[Variant]:
                     "hip",
                     "decode.hip",
                     threads=_THREADS,
-                    blocks_per_sm=_decode_blocks(tile, dims, rows, cache in _FP8),
+                    blocks_per_sm=_decode_blocks(tile, dims, rows, cache in FP8),
                     defines={"QUERY": query, "CACHE": element, "DIMS": dims, "SPARSE": 0},
                     serves=(KernelKey("decode", dtype, cache, dims, dims),),
                     rows=rows,
@@ -45,7 +45,7 @@ def _decode(target: Target) -> Iterator[Variant]:
 
 
 def _latent(target: Target) -> Iterator[Variant]:
-    for key in _LATENT_KEYS:
+    for key in LATENT_KEYS:
         family = f"{key.operator.removesuffix('_decode')}_{key.cache}_d{key.head_dim}"
         for rows, blocks in ((16, 2), (64, 1)):
             yield Variant(
@@ -55,8 +55,8 @@ def _latent(target: Target) -> Iterator[Variant]:
                 threads=_THREADS,
                 blocks_per_sm=blocks,
                 defines={
-                    "QUERY": _HALVES[key.dtype],
-                    "FORMAT": _FORMATS.get(key.cache, "kPlain"),
+                    "QUERY": HALVES[key.dtype],
+                    "FORMAT": FORMATS.get(key.cache, "kPlain"),
                     "DIMS": key.head_dim,
                     "SPARSE": int(key.operator == "sparse_decode"),
                 },
