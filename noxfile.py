@@ -15,6 +15,10 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 _TABLES = runpy.run_path(str(ROOT / "python" / "xsplit" / "_spec" / "targets.py"))
 SHIPPED = [target for target in _TABLES["TARGETS"].values() if target.shipped]
 _DEVICE_CODE = ("*.cu", "*.cuh", "*.hip", "*.h", "*.hpp")
+_PRINT_ARCH = """
+import torch, xsplit._drivers
+print(torch.cuda.is_available() and xsplit._drivers.gpu_facts(0).arch)
+"""
 
 nox.options.sessions = ["lint", "tests"]
 nox.options.reuse_venv = "yes"
@@ -32,8 +36,7 @@ def _install(session: nox.Session, *groups: str, core: bool = True) -> None:
 
 def _kernels_for_this_gpu(session: nox.Session) -> list[str]:
     """Builds this GPU's wheel if it can, and gives the flags that use its kernels."""
-    probe = "import torch, xsplit._drivers as d; print(torch.cuda.is_available() and d.gpu_facts(0).arch)"
-    arch = str(session.run("python", "-c", probe, silent=True, stderr=None)).strip()
+    arch = str(session.run("python", "-c", _PRINT_ARCH, silent=True, stderr=None)).strip()
     target = next((target for target in SHIPPED if target.arch == arch), None)
     if target is None:
         session.log("No GPU here has an arch wheel, so there is nothing to build.")

@@ -21,7 +21,9 @@ def main(argv: list[str]) -> int:
         module.add_arguments(command)
         if module in _ON_GPU:
             command.add_argument("--output", type=Path, default=HERE.parent / "build" / "perf")
-            command.add_argument("--kernels", type=Path, help="a build folder, in place of the wheel")
+            command.add_argument(
+                "--kernels", type=Path, help="a build folder, in place of the wheel"
+            )
     named = argv and argv[0] in (*commands.choices, "-h", "--help")
     args = parser.parse_args(argv if named else ["survey", *argv])
     try:

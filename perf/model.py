@@ -91,7 +91,9 @@ def _contenders(w: Workload, plan: xsplit.Plan) -> dict[str, Contender]:
         "cuDNN*": rivals.sdpa(SDPBackend.CUDNN_ATTENTION, w),
         "FlashInfer": rivals.flashinfer(w) if find_spec("flashinfer") else None,
         "XQA": rivals.xqa(w) if find_spec("flashinfer") else None,
-        "FlashAttention-3*": rivals.flash_attention_3(w) if find_spec("fa3_fwd_interface") else None,
+        "FlashAttention-3*": rivals.flash_attention_3(w)
+        if find_spec("fa3_fwd_interface")
+        else None,
     }
     return {name: contender for name, contender in found.items() if contender}
 
@@ -119,7 +121,10 @@ def measure(model: Model, batch: int, context: int, record: str) -> dict[str, An
         "tokens_per_s": {name: round(1e6 * batch / us, 1) for name, us in means.items()},
         "noise": round(max(abs(first[name] - us) / us for name, us in second.items()), 4),
         "breakdown": {name: asdict(part) for name, part in parts.items()},
-        "total": {"us": round(means["xsplit"]), "partial": any(isinstance(p, Excluded) for p in parts.values())},
+        "total": {
+            "us": round(means["xsplit"]),
+            "partial": any(isinstance(p, Excluded) for p in parts.values()),
+        },
     }
 
 
@@ -129,7 +134,15 @@ def rows(report: dict[str, Any]) -> list[list[str]]:
     for step in report["steps"]:
         speeds = [f"{step['tokens_per_s'][name]:.1f}" for name in names]
         share = step["breakdown"]["attention"]["us"] / step["total"]["us"]
-        lines.append([str(step["batch"]), str(step["context"]), *speeds, f"{step['noise']:.1%}", f"{share:.0%}"])
+        lines.append(
+            [
+                str(step["batch"]),
+                str(step["context"]),
+                *speeds,
+                f"{step['noise']:.1%}",
+                f"{share:.0%}",
+            ]
+        )
     return lines
 
 
@@ -149,7 +162,9 @@ def run(args: argparse.Namespace) -> int:
             steps.append(measure(model, batch, context, record))
             torch.cuda.empty_cache()
     report = reports.setup() | {"plan": json.loads(record), "steps": steps}
-    print("\nTokens a second (* read an unpaged copy of the cache)", table(rows(report)), sep="\n\n")
+    print(
+        "\nTokens a second (* read an unpaged copy of the cache)", table(rows(report)), sep="\n\n"
+    )
     for part, excluded in _NOT_MODELLED.items():
         print(f"The totals are partial. Excluded: {part}; {excluded.reason}.")
     reports.write(args.output / name, "model", report)

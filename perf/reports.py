@@ -54,7 +54,9 @@ def write(path: Path, kind: str, content: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     record = {"format": f"xsplit.perf.{kind}", "version": _VERSION, **content}
     # One line for each innermost record keeps the files short and their diffs readable.
-    text = re.sub(r"[{\[][^{}\[\]]*[}\]]", lambda m: " ".join(m[0].split()), json.dumps(record, indent=1))
+    text = re.sub(
+        r"[{\[][^{}\[\]]*[}\]]", lambda m: " ".join(m[0].split()), json.dumps(record, indent=1)
+    )
     path.write_text(text + "\n")
     print(f"Wrote {path}")
 
@@ -66,5 +68,7 @@ def read(path: Path, kind: str) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise PerfError(f"{path} is not a stored {kind} report: {error}") from error
     if found != (wanted := (f"xsplit.perf.{kind}", _VERSION)):
-        raise PerfError(f"{path} is {found[0]} version {found[1]}, not {wanted[0]} version {wanted[1]}")
+        raise PerfError(
+            f"{path} is {found[0]} version {found[1]}, not {wanted[0]} version {wanted[1]}"
+        )
     return record

@@ -36,7 +36,10 @@ def _unpaged(w: Workload) -> list[list[Tensor]]:
     slots = (table[:, :, None] * w.page + torch.arange(w.page, device=w.device)).flatten(1)
     live = slots[torch.arange(slots.size(1), device=w.device) < w.calls[0]["seq_lens"][:, None]]
     return [
-        [cache.view(torch.uint8).flatten(0, 1)[live].view(cache.dtype) for cache in _paged(w, layer)]
+        [
+            cache.view(torch.uint8).flatten(0, 1)[live].view(cache.dtype)
+            for cache in _paged(w, layer)
+        ]
         for layer in range(w.layers)
     ]
 
@@ -68,8 +71,16 @@ def xqa(w: Workload) -> Contender:
 
     case, call = w.case, w.calls[0]
     drafts = case.q_len > 1
-    mask = decode._make_xqa_mtp_causal_mask(len(case.lens), case.q_len, w.device) if drafts else None
-    rest = (workspace(), call["block_table"], call["seq_lens"], max(case.lens), w.q.size(-1) ** -0.5)
+    mask = (
+        decode._make_xqa_mtp_causal_mask(len(case.lens), case.q_len, w.device) if drafts else None
+    )
+    rest = (
+        workspace(),
+        call["block_table"],
+        call["seq_lens"],
+        max(case.lens),
+        w.q.size(-1) ** -0.5,
+    )
     return lambda layer: decode.xqa_batch_decode_with_kv_cache(
         w.q.flatten(0, 1), _paged(w, layer), *rest, q_len_per_req=case.q_len, mask=mask
     )
@@ -144,11 +155,18 @@ def _flashmla_sparse(w: Workload) -> Contender:
         return kv.cache[:, :, None].view(torch.float8_e4m3fn), indices[:, None]
 
     parts = [(*part(call["main"]), *part(call.arguments.get("extra"))) for call in w.calls]
-    shared = {"is_fp8_kvcache": True, "attn_sink": None if sinks is None else pad(sinks, (0, spare))}
+    shared = {
+        "is_fp8_kvcache": True,
+        "attn_sink": None if sinks is None else pad(sinks, (0, spare)),
+    }
 
     def run(layer: int) -> Tensor:
         cache, indices, extra, extra_indices = parts[layer]
-        lists = {"indices": indices, "extra_k_cache": extra, "extra_indices_in_kvcache": extra_indices}
+        lists = {
+            "indices": indices,
+            "extra_k_cache": extra,
+            "extra_indices_in_kvcache": extra_indices,
+        }
         arguments = (q, cache, None, None, w.case.shape.value_dim, metadata)
         return flash_mla.flash_mla_with_kvcache(*arguments, **lists, **shared)[0][:, :, :heads]
 

@@ -50,7 +50,11 @@ def _disassemble(target: Target, file: Path) -> list[tuple[int, str, int | None]
     lines = list(re.finditer(pattern, text))
     origin = int(lines[0]["at"], 16)
     return [
-        (int(m["at"], 16) - origin, m["op"], int(m["to"], 16) if m["to"] and "bra" in m["op"].lower() else None)
+        (
+            int(m["at"], 16) - origin,
+            m["op"],
+            int(m["to"], 16) if m["to"] and "bra" in m["op"].lower() else None,
+        )
         for m in lines
     ]
 
@@ -89,7 +93,9 @@ def balance_figures() -> Figures:
         return {"balance": round(found.balance, 3)}
 
     devices = {facts.arch: facts for facts in NAMED_DEVICES.values()}.values()
-    return {f"planner on {d.name}": {case.name: balance(d, case) for case in SUITE} for d in devices}
+    return {
+        f"planner on {d.name}": {case.name: balance(d, case) for case in SUITE} for d in devices
+    }
 
 
 def regressions(found: Figures, stored: Figures) -> list[str]:

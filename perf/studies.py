@@ -65,7 +65,10 @@ def _host_microseconds(call: Contender) -> float:
 
 def host_time() -> Study:
     w = Workload(select("qwen3-b1-4k")[0])
-    contenders = {"xsplit": w.xsplit(), "xsplit, planned": w.xsplit(plan=xsplit.plan(QWEN3, max_rows=1))}
+    contenders = {
+        "xsplit": w.xsplit(),
+        "xsplit, planned": w.xsplit(plan=xsplit.plan(QWEN3, max_rows=1)),
+    }
     if find_spec("flashinfer"):
         contenders["FlashInfer"] = rivals.flashinfer(w)
     return {w.case.name: {name: _host_microseconds(call) for name, call in contenders.items()}}
@@ -86,13 +89,15 @@ def _changed_calls(base: Case) -> Iterator[tuple[str, Workload, dict[str, Any]]]
     for page in (1, 544):
         yield f"page {page}", Workload(base, page=page), {}
     w = Workload(base)
-    options = {
+    options: dict[str, dict[str, Any]] = {
         "plain": {},
         "softcap": {"softcap": 30.0},
         "sinks": {"sinks": torch.zeros(heads, device=w.device)},
         "ALiBi": {"alibi_slopes": torch.full([heads], 1e-3, device=w.device)},
         "relative bias": {"rel_bias": w.q.new_zeros(*w.q.shape[:-1], 1024)},
-        "tree mask": {"draft_mask": torch.ones(len(base.lens), 1, 1, dtype=torch.bool, device=w.device)},
+        "tree mask": {
+            "draft_mask": torch.ones(len(base.lens), 1, 1, dtype=torch.bool, device=w.device)
+        },
         "left padding": {"seq_starts": w.indices([1] * len(base.lens))},
         "per_token": {"policy": "per_token"},
         "window of 1/8": {"window": base.lens[0] // 8},

@@ -54,7 +54,10 @@ SUITE = (
     Case("inkling-b1-64k-q2", INKLING, (64 * _K,), q_len=2),
     Case("inkling-b32-64k", INKLING, (64 * _K,) * 32),
     Case("llama70-tp8-b8-8k", _gqa(8, 1), (8 * _K,) * 8),
-    *(Case(f"llama8-b{b}-{n}k", LLAMA8, (n * _K,) * b) for b, n in ((1, 32), (8, 2), (20, 4), (64, 4))),
+    *(
+        Case(f"llama8-b{b}-{n}k", LLAMA8, (n * _K,) * b)
+        for b, n in ((1, 32), (8, 2), (20, 4), (64, 4))
+    ),
     Case("llama8-b256-512", LLAMA8, (512,) * 256),
     Case("llama8-one-long", LLAMA8, (100000,) + (700,) * 63),
     Case("llama8-chat-mix", LLAMA8, _CHAT_MIX),
@@ -78,4 +81,6 @@ SUITE = (
 
 def select(pattern: str) -> list[Case]:
     """The cases whose name or group matches a regular expression."""
-    return [case for case in SUITE if re.search(pattern, case.name) or re.search(pattern, case.group)]
+    return [
+        case for case in SUITE if re.search(pattern, case.name) or re.search(pattern, case.group)
+    ]

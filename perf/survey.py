@@ -98,11 +98,13 @@ def run(args: argparse.Namespace) -> int:
         torch.cuda.empty_cache()
     report = reports.setup() | {"cases": measured}
     print(f"\n{device}, microseconds a call (* read an unpaged copy of the cache)\n")
-    print(table(summary.case_rows(report)), table(summary.group_rows(report)), sep="\n\n", end="\n\n")
+    print(
+        table(summary.case_rows(report)), table(summary.group_rows(report)), sep="\n\n", end="\n\n"
+    )
     reports.write(path if args.update_baseline else args.output / name, "survey", report)
     if baseline is None:
         if not args.update_baseline:
-            print(f"There is no baseline for {device}, so nothing was compared; see --update-baseline.")
+            print(f"{device} has no baseline, so nothing was compared; see --update-baseline.")
         return 0
     slower = regression.slowdowns(report, baseline)
     print("\n".join(slower) or "No case is slower than the baseline.")

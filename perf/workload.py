@@ -48,14 +48,21 @@ class Workload:
         # Some rivals need a table whose width is a multiple of 8.
         width = -(-max(*counts, table_keys // self.page) // 8) * 8
         table = torch.zeros(len(lens), width, dtype=torch.int32, device=self.device)
-        table[torch.arange(width, device=self.device) < self.indices(counts)[:, None]] = self.page_ids
+        table[torch.arange(width, device=self.device) < self.indices(counts)[:, None]] = (
+            self.page_ids
+        )
         shared = {"q": self.q, "seq_lens": self.indices(lens), "block_table": table}
         lead = (self.layers, sum(counts), self.page)
         if not isinstance(shape, xsplit.GqaShape):
             caches = self._normal(*lead, shape.head_dim)
             return [Call("mla_decode", shared | {"kv_cache": cache}) for cache in caches]
-        ks, vs = (self._normal(*lead, shape.kv_heads, shape.head_dim).to(shape.kv_dtype) for _ in "kv")
-        return [Call("decode", shared | {"k_cache": k, "v_cache": v}) for k, v in zip(ks, vs, strict=True)]
+        ks, vs = (
+            self._normal(*lead, shape.kv_heads, shape.head_dim).to(shape.kv_dtype) for _ in "kv"
+        )
+        return [
+            Call("decode", shared | {"k_cache": k, "v_cache": v})
+            for k, v in zip(ks, vs, strict=True)
+        ]
 
     def _sparse_part(self, width: int) -> list[xsplit.SparseKV]:
         shape, rows = self.case.shape, len(self.case.lens)
@@ -66,7 +73,9 @@ class Workload:
         slots = self.indices(torch.randperm(pages * self.page, device=self.device))
         # Every slot, since rivals may read some that no list names.
         for part in slots.split(_WRITE_SLOTS):
-            xsplit.write_latents(cache, self._normal(len(part), shape.head_dim), part, format=shape.format)
+            xsplit.write_latents(
+                cache, self._normal(len(part), shape.head_dim), part, format=shape.format
+            )
         lists = slots[:used].view(self.layers, rows, width)
         return [xsplit.SparseKV(cache, indices, format=shape.format) for indices in lists]
 
@@ -74,7 +83,10 @@ class Workload:
         case, shared = self.case, {"q": self.q[:, 0]}
         if case.shape.cache == "v4":
             shared["sinks"] = self._normal(case.shape.q_heads).float()
-        calls = [Call("sparse_decode", shared | {"main": main}) for main in self._sparse_part(case.lens[0])]
+        calls = [
+            Call("sparse_decode", shared | {"main": main})
+            for main in self._sparse_part(case.lens[0])
+        ]
         if not case.extra:
             return calls
         extras = self._sparse_part(case.extra)
@@ -85,6 +97,6 @@ class Workload:
         """The reference's result for layer 0."""
         return self.calls[0].reference()
 
-    def xsplit(self, **options: Any) -> Contender:
+    def xsplit(self, **options: Any) -> Callable[[int], Any]:
         operator = getattr(xsplit, self.calls[0].operator)
         return lambda layer: operator(**self.calls[layer].arguments, **options)

@@ -30,7 +30,9 @@ def test_info_says_what_serves(capsys):
 @pytest.mark.slow
 def test_demo(capsys):
     assert main(["demo", "--device", "cpu"]) == 0
-    assert re.search(r"backend +torch.*splits +\[[2-9].*error +\d.*unsplit", capsys.readouterr().out, re.S)
+    assert re.search(
+        r"backend +torch.*splits +\[[2-9].*error +\d.*unsplit", capsys.readouterr().out, re.S
+    )
 
 
 @pytest.mark.parametrize("device", ["H100", "h200", "RTX 5090", "rtx-5090", "MI300X", "MI355X"])

@@ -47,7 +47,11 @@ def test_case_names_are_unique():
 
 def drop_a_split(patch):
     merge = torch_split.merge_states
-    patch.setattr(torch_split, "merge_states", lambda o, lse: merge(o[: max(1, len(o) - 1)], lse[: max(1, len(o) - 1)]))
+    patch.setattr(
+        torch_split,
+        "merge_states",
+        lambda o, lse: merge(o[: max(1, len(o) - 1)], lse[: max(1, len(o) - 1)]),
+    )
 
 
 def widen_the_window(patch):
@@ -55,14 +59,22 @@ def widen_the_window(patch):
     visible = _requests.Batch._visible
 
     def wider(self, request, tokens, positions):
-        return visible(self, request, tokens, positions) | visible(self, request, tokens, positions + 1)
+        return visible(self, request, tokens, positions) | visible(
+            self, request, tokens, positions + 1
+        )
 
-    patch.setattr(_requests.Batch, "_visible", lambda s, r, t, p: wider(s, r, t, p) & (s._distances(r, t, p) >= 0))
+    patch.setattr(
+        _requests.Batch,
+        "_visible",
+        lambda s, r, t, p: wider(s, r, t, p) & (s._distances(r, t, p) >= 0),
+    )
 
 
 def count_the_sink_twice(patch):
     finish = _requests.Batch.finish
-    patch.setattr(_requests.Batch, "finish", lambda self, *state: finish(self, *finish(self, *state)))
+    patch.setattr(
+        _requests.Batch, "finish", lambda self, *state: finish(self, *finish(self, *state))
+    )
 
 
 def give_lse_in_base_2(patch):

@@ -34,7 +34,9 @@ def test_known_v32_bytes(device):
     xsplit.write_latents(cache, x, torch.tensor([0], device=device), format="v32")
     record = cache.flatten().cpu()
     assert record[[0, 1, 528, 529]].tolist() == [0x7E, 0xF6, 0xC0, 0x3F]
-    assert torch.equal(record[512:528].view(torch.float32), torch.tensor([3, 1e-4, 1e-4, 1e-4]) / 448)
+    assert torch.equal(
+        record[512:528].view(torch.float32), torch.tensor([3, 1e-4, 1e-4, 1e-4]) / 448
+    )
 
 
 @devices
@@ -85,7 +87,10 @@ def test_bad_writes_change_nothing(changes, message):
 @pytest.mark.parametrize("format", ["v4", "v32"])
 def test_a_graph_writes_the_bytes_that_the_cpu_does(format, fp8):
     sizes = torch.logspace(-9, 9, 40)[:, None]
-    values, slots = (torch.randn(40, WIDTHS[format][0]) * sizes).bfloat16(), torch.randperm(45)[:40] - 1
+    values, slots = (
+        (torch.randn(40, WIDTHS[format][0]) * sizes).bfloat16(),
+        torch.randperm(45)[:40] - 1,
+    )
     want, cache = blank(format, "cpu", 9), blank(format, "cuda", 9)
     xsplit.write_latents(want, values, slots, format=format, fp8=fp8)
     live_values, live_slots = torch.zeros_like(values).cuda(), torch.full_like(slots, -1).cuda()

@@ -86,7 +86,10 @@ def test_wheels_install_side_by_side_and_match_the_core(built_wheels, tmp_path):
         counts = [len(variants(target, backend)) for backend in (target.backend, "triton")]
         assert f"{counts[0]} {target.backend}, {counts[1]} triton kernels; {target.checked}" in told
         manifest = json.loads((site / f"xsplit_{name}" / "manifest.json").read_text())
-        assert all((site / f"xsplit_{name}" / k["file"]).exists() for k in manifest["kernels"]["triton"].values())
+        assert all(
+            (site / f"xsplit_{name}" / k["file"]).exists()
+            for k in manifest["kernels"]["triton"].values()
+        )
     assert output_of(start_outside(site, "-c", DECODE, "cpu")).startswith(f"torch {site}")
 
 

@@ -38,7 +38,8 @@ def test_bad_capacity_is_refused(name, value):
 
 
 @pytest.mark.parametrize(
-    ("options", "needed"), [({"max_rows": 3}, "max_rows=4"), ({"max_seq_len": 1000}, "max_seq_len=1008")]
+    ("options", "needed"),
+    [({"max_rows": 3}, "max_rows=4"), ({"max_seq_len": 1000}, "max_seq_len=1008")],
 )
 def test_a_call_beyond_capacity_names_what_it_needs(options, needed):
     out = torch.ones_like(ARGUMENTS["q"])
@@ -94,7 +95,9 @@ def test_json_round_trip(shape, options):
 
 @pytest.mark.parametrize("path", STORED, ids=lambda path: path.stem)
 def test_plans_stored_by_released_versions_open_whole(path):
-    assert json.loads(xsplit.Plan.from_json(path.read_text()).to_json()) == json.loads(path.read_text())
+    assert json.loads(xsplit.Plan.from_json(path.read_text()).to_json()) == json.loads(
+        path.read_text()
+    )
 
 
 def test_a_stored_plan_is_replayed_and_not_derived_again(monkeypatch):

@@ -19,7 +19,8 @@ split_settings = st.one_of(
     st.fixed_dictionaries(
         {
             "num_splits": st.one_of(
-                st.integers(1, 256), st.builds(xsplit.SplitConfig, st.integers(1, 300), st.integers(1, 9))
+                st.integers(1, 256),
+                st.builds(xsplit.SplitConfig, st.integers(1, 300), st.integers(1, 9)),
             )
         }
     ),
@@ -88,11 +89,15 @@ def sparse_specs(draw):
     )
 
 
-mla_specs = st.builds(lambda common, heads: Mla(**common, q_heads=heads), paging(), st.integers(1, 128))
+mla_specs = st.builds(
+    lambda common, heads: Mla(**common, q_heads=heads), paging(), st.integers(1, 128)
+)
 
 
 @devices
-@pytest.mark.parametrize("specs", [dense_specs(), mla_specs, sparse_specs()], ids=["decode", "mla", "sparse"])
+@pytest.mark.parametrize(
+    "specs", [dense_specs(), mla_specs, sparse_specs()], ids=["decode", "mla", "sparse"]
+)
 @seeded
 @given(data=st.data(), setting=split_settings)
 def test_any_call_matches_the_reference(where, specs, data, setting):

@@ -34,7 +34,10 @@ def by_definition(call, b, i, h):
         logits.append(s)
         values.append(v[where].double() * float(given["v_scale"][head]))
     total = sum(map(math.exp, logits)) + math.exp(given["sinks"][h])
-    out = sum((math.exp(s) / total * x for s, x in zip(logits, values, strict=True)), torch.zeros(16).double())
+    out = sum(
+        (math.exp(s) / total * x for s, x in zip(logits, values, strict=True)),
+        torch.zeros(16).double(),
+    )
     return out, math.log(total)
 
 
@@ -48,7 +51,9 @@ def by_definition(call, b, i, h):
     ],
 )
 def test_reference_is_the_definition(options):
-    call = Dense((19, 2), 4, 2, 16, q_len=3, page=4, sinks=True, scales="heads", **options).build(CPU)
+    call = Dense((19, 2), 4, 2, 16, q_len=3, page=4, sinks=True, scales="heads", **options).build(
+        CPU
+    )
     out, lse = call.reference()
     assert out.dtype == lse.dtype == torch.float64
     for index in torch.cartesian_prod(*map(torch.arange, out.shape[:3])).tolist():
@@ -60,7 +65,9 @@ def test_reference_is_the_definition(options):
 def test_mla_reference_matches_sdpa():
     q, cache = torch.randn(2, 5, 576), torch.randn(2, 40, 576)
     keys = cache[:, None].double()
-    want = torch.nn.functional.scaled_dot_product_attention(q[:, None].double(), keys, keys[..., :512])
+    want = torch.nn.functional.scaled_dot_product_attention(
+        q[:, None].double(), keys, keys[..., :512]
+    )
     got = xsplit.reference.mla_decode(q, cache, torch.tensor([40, 40]))
     torch.testing.assert_close(got, want[:, 0])
 

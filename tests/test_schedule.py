@@ -47,7 +47,10 @@ def test_labels_parse_back(rule):
 @pytest.mark.parametrize(
     "make",
     [
-        *(lambda a=a: SplitConfig(*a) for a in [(0, 4), (64, 0), (-1, 4), (True, 4), (6.0, 4), (1, 257)]),
+        *(
+            lambda a=a: SplitConfig(*a)
+            for a in [(0, 4), (64, 0), (-1, 4), (True, 4), (6.0, 4), (1, 257)]
+        ),
         *(lambda t=t: SplitConfig.parse(t) for t in ["split_kv_0x4", "split_kv_64", "", None]),
         *(lambda s=s: StepTable(s, 4) for s in [{0: 1}, {5: 0}, [(9, 1), (9, 2)], [1], None]),
         lambda: StepTable(dict.fromkeys(range(1, 9), 2), 4),
@@ -59,7 +62,9 @@ def test_bad_rules_cannot_be_made(make):
 
 
 extents = st.one_of(
-    st.builds(lambda begin, n: Extent(begin, begin + n), st.integers(0, 9000), st.integers(1, 9000)),
+    st.builds(
+        lambda begin, n: Extent(begin, begin + n), st.integers(0, 9000), st.integers(1, 9000)
+    ),
     st.builds(Extent, st.just(0), st.integers(0, 900), st.integers(0, 900)),
 )
 
@@ -68,7 +73,9 @@ extents = st.one_of(
 @given(st.sampled_from(RULES), st.lists(extents, min_size=1, max_size=9), st.integers(1, 300))
 def test_every_tile_is_in_exactly_one_split(rule, batch, teams):
     for extent, splits in zip(batch, split_batch(rule, batch, 64, teams), strict=True):
-        assert [t for s in splits for t in s.tiles] == list(range(extent.begin // 64, -(-extent.end // 64)))
+        assert [t for s in splits for t in s.tiles] == list(
+            range(extent.begin // 64, -(-extent.end // 64))
+        )
         assert [t for s in splits for t in s.extra_tiles] == list(range(-(-extent.extra // 64)))
         assert [s.number - splits[0].number for s in splits] == list(range(len(splits)))
         assert all(0 <= s.team < teams for s in splits)
@@ -84,14 +91,22 @@ def test_every_tile_is_in_exactly_one_split(rule, batch, teams):
     st.integers(1, 200000),
     st.booleans(),
 )
-def test_a_plan_has_scratch_for_any_call_that_fits(facts, shape, policy, batch, q_len, keys, ragged):
-    plan = explain(facts, shape, Options(policy, None, None), [1] * batch, q_len, max_keys=keys).plan
+def test_a_plan_has_scratch_for_any_call_that_fits(
+    facts, shape, policy, batch, q_len, keys, ragged
+):
+    plan = explain(
+        facts, shape, Options(policy, None, None), [1] * batch, q_len, max_keys=keys
+    ).plan
     for kernel in plan.kernels:
-        problem = Problem(shape, torch.device("cpu"), batch, batch * q_len, q_len, keys, ragged=ragged)
+        problem = Problem(
+            shape, torch.device("cpu"), batch, batch * q_len, q_len, keys, ragged=ragged
+        )
         launch = lay_out(problem, kernel, plan.schedule)
         assert launch.scratch.size <= plan.scratch_bytes
         if launch.split_limit > 1:
-            last = (problem.tokens - 1) * launch.token_slots + (launch.split_limit - 1) * launch.split_slots
+            last = (problem.tokens - 1) * launch.token_slots + (
+                launch.split_limit - 1
+            ) * launch.split_slots
             end = launch.scratch.out_offset + (last + 1) * shape.q_heads * shape.value_dim * 4
             assert end <= launch.scratch.size
 
@@ -105,7 +120,9 @@ def test_tuned_fills_the_gpu_from_the_live_lengths(facts):
 
 
 def test_tuned_scratch_does_not_grow_with_the_context():
-    sizes = {explain(H100, LLAMA, TUNED, [9] * 64, max_keys=n).plan.scratch_bytes for n in (2**12, 2**24)}
+    sizes = {
+        explain(H100, LLAMA, TUNED, [9] * 64, max_keys=n).plan.scratch_bytes for n in (2**12, 2**24)
+    }
     assert len(sizes) == 1
 
 
@@ -120,7 +137,11 @@ def test_a_short_window_is_unsplit_and_a_long_one_reads_only_itself():
 @pytest.mark.parametrize("policy", ["tuned", "pin", "per_token"])
 @pytest.mark.parametrize(
     "spec",
-    [Dense((20000, 0, 700, 64), q_len=2, window=9000), Mla((5000, 64), 64), Sparse((640,) * 5, lists="padded")],
+    [
+        Dense((20000, 0, 700, 64), q_len=2, window=9000),
+        Mla((5000, 64), 64),
+        Sparse((640,) * 5, lists="padded"),
+    ],
     ids=lambda spec: spec.operator,
 )
 def test_explain_gives_the_splits_that_the_kernel_makes(spec, policy):
@@ -130,7 +151,13 @@ def test_explain_gives_the_splits_that_the_kernel_makes(spec, policy):
     lens = spec.main if isinstance(spec, Sparse) else spec.lens
     facts = xsplit._drivers.facts_for(device)
     told = explain(
-        facts, problem.shape, Options(policy, None, None), lens, problem.max_q_len, problem.window, problem.max_keys
+        facts,
+        problem.shape,
+        Options(policy, None, None),
+        lens,
+        problem.max_q_len,
+        problem.window,
+        problem.max_keys,
     )
     _, record = Subject(told.plan.backend, device).launch(call, policy=policy)
     assert (record.kernel, record.grid) == (told.launch.kernel.name, told.launch.grid)

@@ -117,6 +117,7 @@ def run(
 ) -> Result:
     """`settings` follow the operands into `check`; `common` is return_lse and the three options."""
     values = settings + common
+    key: tuple[Any, ...] | None
     try:
         layouts = [
             None

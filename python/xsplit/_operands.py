@@ -79,9 +79,9 @@ def of_sparse_decode(
         main_indices=main.indices,
         main_lengths=main.lengths,
         main_indptr=main.indptr,
-        extra=extra and extra.cache,
-        extra_indices=extra and extra.indices,
-        extra_lengths=extra and extra.lengths,
-        extra_indptr=extra and extra.indptr,
+        extra=None if extra is None else extra.cache,
+        extra_indices=None if extra is None else extra.indices,
+        extra_lengths=None if extra is None else extra.lengths,
+        extra_indptr=None if extra is None else extra.indptr,
     )
     return check_sparse_decode, given, (scale, main.format, main.fp8, last.format, last.fp8)

@@ -104,10 +104,10 @@ def _launch(
 ) -> tuple[Tensor, Tensor]:
     given = Operands(*arguments[:_OPERANDS])
     *settings, return_lse, policy, splits, backend, record = arguments[_OPERANDS:]
-    if scratch is not None:
-        plan = _plan_on(record, scratch.data_ptr(), scratch.nbytes, scratch.device)
-    else:
+    if scratch is None:
         plan = None if record is None else _plan_from(record)
+    else:
+        plan = _plan_on(record, scratch.data_ptr(), scratch.nbytes, scratch.device)
     common = (return_lse, policy, _unpack_splits(splits), backend)
     result = _without_holding_scratch(
         partial(_call.run, check, given, tuple(settings), out, common, plan)

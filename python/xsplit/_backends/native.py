@@ -17,7 +17,6 @@ from .arguments import pack_pointers, scalar_fields
 from .base import Runner
 
 
-
 def native_kernels(target: Target, shape: Shape, sm_count: int) -> tuple[Kernel, ...]:
     """What the wheel of `target` has for `shape`. It need not be installed."""
     key = kernel_key(shape)

@@ -116,11 +116,13 @@ def run(args: argparse.Namespace) -> int:
     per_sm = (
         f"{found.live_blocks / facts.sm_count:.2f} ({kernel.blocks // facts.sm_count} fit at once)"
     )
+    tiling = f"{kernel.rows} rows, tiles of {kernel.tile} keys"
+    grid = f"{launch.grid[0]} blocks a team x {launch.teams} teams"
     lines = {
         "device": f"{facts.name} ({facts.arch}, {facts.sm_count} SMs)",
-        "kernel": f"{found.plan.backend}/{kernel.name} ({kernel.rows} rows, tiles of {kernel.tile} keys)",
+        "kernel": f"{found.plan.backend}/{kernel.name} ({tiling})",
         "schedule": f"{launch.schedule.label} (policy {found.plan.policy})",
-        "grid": f"{launch.grid[0]} blocks a team x {launch.teams} teams; {found.live_blocks} have work",
+        "grid": f"{grid}; {found.live_blocks} have work",
         "blocks per SM": per_sm,
         "load balance": f"{found.balance:.0%} (mean work over the busiest block's)",
         "merge": "a second kernel" if launch.merges else "none",

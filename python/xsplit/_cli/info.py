@@ -46,14 +46,8 @@ def _print_wheels() -> None:
 
 def _print_device(device: torch.device, named: str | None) -> None:
     facts = _drivers.facts_for(device)
-    print(
-        f"\n{device}"
-        + (
-            f": {facts.name}, {facts.arch}, {facts.sm_count} SMs"
-            if device.index is not None
-            else ""
-        )
-    )
+    details = f": {facts.name}, {facts.arch}, {facts.sm_count} SMs"
+    print(f"\n{device}{'' if device.index is None else details}")
     if target := target_for(facts.arch):
         print(f"  {target.name}: {target.checked}")
     rows = []

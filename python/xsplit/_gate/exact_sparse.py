@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,12 +29,11 @@ def _numbered(subject: Subject, format: str, page: int = 8, fp8: str = "e4m3fn")
     return cache
 
 
-def _call(heads: int, cache: Tensor, format: str, rows: list[list[int]], **fields: str) -> Call:
+def _call(heads: int, cache: Tensor, format: str, rows: list[list[int]], **fields: Any) -> Call:
     q = cache.new_zeros(len(rows), heads, Sparse((), format=format).dim, dtype=torch.bfloat16)
     indices = torch.tensor(rows, dtype=torch.int32, device=cache.device)
-    return Call(
-        "sparse_decode", {"q": q, "main": SparseKV(cache, indices, format=format, **fields)}
-    )  # type: ignore[arg-type]
+    main = SparseKV(cache, indices, format=format, **fields)
+    return Call("sparse_decode", {"q": q, "main": main})
 
 
 def _expect_means(subject: Subject, call: Call, means: list[float], counts: list[int]) -> None:

@@ -111,4 +111,5 @@ def cases() -> Cases:
         yield _case(f"width-{dim}-{value_dim}", spec, PORTABLE)
     yield _case("float32", Dense(_MIXED, dtype=FP32, q_len=2, sinks=True), ("torch",))
     borders = (128, 129, 512, 513, 900)
-    yield from map(_own_rules, (Dense(borders), Mla(borders), Sparse(borders, (0, 5, 0, 0, 70))))
+    specs: list[Spec] = [Dense(borders), Mla(borders), Sparse(borders, (0, 5, 0, 0, 70))]
+    yield from map(_own_rules, specs)

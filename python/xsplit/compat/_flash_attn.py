@@ -67,7 +67,7 @@ def _per_head(name: str, values: Any, q: Tensor, batch: int, heads: int) -> Tens
         return None
     if isinstance(values, Tensor) and values.shape == (batch, heads) and batch:
         values = values[0] if batch == 1 or values.stride(0) == 0 else values
-    forms = ([heads], [batch, heads], [1], [])
+    forms: tuple[list[int], ...] = ([heads], [batch, heads], [1], [])
     values = tensor(name, with_dense_rows(values), [torch.float32], q.device, *forms)
     return values if values.dim() == 2 else values.expand(heads).contiguous()
 
