@@ -21,10 +21,11 @@ constexpr int kElementBytes = kFp8 ? 1 : 2;
 constexpr int kWarps = XSPLIT_THREADS / 32;
 constexpr int kWarpKeys = 16;
 constexpr int kRowGroups = kRows / 8;
-constexpr int kPitch = kDims * kElementBytes + 16;  // the padding spreads ldmatrix over the banks
+constexpr int kPitch = kDims * kElementBytes + 16;   // the padding spreads ldmatrix over the banks
 constexpr int kStageBytes = 2 * kWarpKeys * kPitch;  // keys, then values
 constexpr int kOutputPitch = kDims + 4;
-static_assert(kTile == kWarps * kWarpKeys && kRows % 8 == 0 && kRowGroups <= kWarps && kStages >= 2);
+static_assert(kTile == kWarps * kWarpKeys && kRows % 8 == 0 && kRowGroups <= kWarps &&
+              kStages >= 2);
 
 union alignas(16) WarpShared {
   struct {
@@ -53,8 +54,11 @@ class Loader {
  public:
   DEVICE Loader(const Args& args, const Request& request, const Split& split, int kv_head,
                 int first_key)
-      : args_(args), request_(request), table_(args, request, split),
-        own_key_(first_key + lane_id() % kWarpKeys), steps_(split.main_tiles) {
+      : args_(args),
+        request_(request),
+        table_(args, request, split),
+        own_key_(first_key + lane_id() % kWarpKeys),
+        steps_(split.main_tiles) {
     const bool is_key = lane_id() < kWarpKeys;
     const long long head_stride = is_key ? args.k_head_stride : args.v_head_stride;
     head_ = (is_key ? args.k : args.v) + kv_head * head_stride * kElementBytes;
@@ -74,8 +78,8 @@ class Loader {
       const int key = own_key_ + step * kTile;
       if (args_.draft_mask && is_unused_draft(args_, request_, key)) page = kNoPage;
       const Source row = locate_key(args_, head_, page_stride_, token_stride_, page, key);
-      copy_rows<kDims * kElementBytes, kPitch>(shared_address(own.ring) + stage * kStageBytes, row, 0,
-                                               args_.flags & kUnaligned);
+      copy_rows<kDims * kElementBytes, kPitch>(shared_address(own.ring) + stage * kStageBytes, row,
+                                               0, args_.flags & kUnaligned);
       table_.copy_entry(args_, key + kStages * kTile, own.pages[stage][lane_id()]);
     }
     commit_copies();
@@ -202,8 +206,8 @@ class QueryGroup {
 };
 
 // Each warp's share of one split, left in its shared memory.
-DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Request& request, const Split& split,
-                   const RowTile& rows, int warp, Shared& shared) {
+DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Request& request,
+                   const Split& split, const RowTile& rows, int warp, Shared& shared) {
   WarpShared& own = shared.warps[warp];
   const int first_key = split.first_tile * kTile + warp * kWarpKeys, steps = split.main_tiles;
   const Loader loader(args, request, split, rows.kv_head, first_key);
@@ -237,7 +241,8 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
     const int next_page = loader.copied_page(step + kStages, own.pages[stage][lane_id()]);
 
     Scores scores = {};
-    multiply_keys<kCache, kDims>(scores, keys, [&](int n, int i) { return shared.queries[n][i][lane_id()]; });
+    multiply_keys<kCache, kDims>(scores, keys,
+                                 [&](int n, int i) { return shared.queries[n][i][lane_id()]; });
     apply_options(args, request, shared, first_key + step * kTile, scores);
     uint2 weights[kRowGroups];
     softmax.weigh(scores, output, weights);

@@ -11,8 +11,8 @@
 // in which their absence is a constant. The arithmetic, and so every bit, is the same.
 template <bool kWorthTwoCopies, class Body>
 DEVICE void specialised(const Args& args, Body body) {
-  constexpr int kRareFlags = kUnaligned | kMainFnuz | kExtraFnuz | kSeqLensInt64 | kBlockTableInt64 |
-                             kMainIndicesInt64 | kExtraIndicesInt64;
+  constexpr int kRareFlags = kUnaligned | kMainFnuz | kExtraFnuz | kSeqLensInt64 |
+                             kBlockTableInt64 | kMainIndicesInt64 | kExtraIndicesInt64;
   const auto for_each_rare = [](auto& a, auto visit) {
     visit(a.page_indptr), visit(a.seq_starts), visit(a.cu_seqlens_q), visit(a.draft_mask);
     visit(a.rel_bias), visit(a.bias_extent), visit(a.alibi_slopes), visit(a.softcap);
@@ -44,8 +44,8 @@ DEVICE void for_each_split(const Args& args, Work work, Parking parking = nullpt
   // the places of blocks that have yet to start.
   if (args.merges) let_successor_launch();
   // Lists without lengths are scheduled from the arguments alone, while the predecessor runs.
-  const bool reads_lengths = !kSparse || args.main_lengths || args.main_indptr ||
-                             args.extra_lengths || args.extra_indptr;
+  const bool reads_lengths =
+      !kSparse || args.main_lengths || args.main_indptr || args.extra_lengths || args.extra_indptr;
   const RowTile rows(args);
   if (reads_lengths) wait_for_predecessor();
   Walk<kSparse> walk{Schedule<kSparse>(args)};

@@ -15,7 +15,9 @@ DEVICE void shrink_registers() {
 
 template <int kId, int kThreads>
 struct NamedBarrier {
-  DEVICE static void sync() { asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory"); }
+  DEVICE static void sync() {
+    asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+  }
   DEVICE static void arrive() {
     asm volatile("bar.arrive %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
   }
@@ -34,7 +36,8 @@ struct PhaseBarrier {
 
   // Keeps the phase open until this thread's asynchronous copies have landed.
   DEVICE void await_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
   }
 
   DEVICE void wait(int parity) {
@@ -46,16 +49,19 @@ struct PhaseBarrier {
   }
 };
 
-DEVICE void prefetch_to_l2(const char* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+DEVICE void prefetch_to_l2(const char* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
 
 DEVICE void store_shared(uint32_t to, uint4 v) {
-  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z),
+               "r"(v.w)
                : "memory");
 }
 
 DEVICE void store_matrices(uint32_t row, uint4 m) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m.x),
-               "r"(m.y), "r"(m.z), "r"(m.w)
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
                : "memory");
 }
 
@@ -88,25 +94,30 @@ DEVICE void run_wgmma(float (&sums)[kCount], Issue issue) {
   pin(sums);
 }
 
-#define XSPLIT_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define XSPLIT_8(i)                                                                           \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
+      "+f"(d[i + 6]), "+f"(d[i + 7])
 #define XSPLIT_32(i) XSPLIT_8(i), XSPLIT_8(i + 8), XSPLIT_8(i + 16), XSPLIT_8(i + 24)
 #define XSPLIT_128 XSPLIT_32(0), XSPLIT_32(32), XSPLIT_32(64), XSPLIT_32(96)
-#define XSPLIT_NAMES_32 \
+#define XSPLIT_NAMES_32                                                    \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define XSPLIT_NAMES_128 \
-  XSPLIT_NAMES_32 ", " \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, " \
-  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
-  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
-  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define XSPLIT_WGMMA(shape, ...) \
-  if constexpr (kType == Element::kBfloat16) { \
+#define XSPLIT_NAMES_128                                                                           \
+  XSPLIT_NAMES_32                                                                                  \
+      ", "                                                                                         \
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "           \
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "           \
+      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "           \
+      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "           \
+      "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, "     \
+      "%111, "                                                                                     \
+      "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, " \
+      "%127"
+#define XSPLIT_WGMMA(shape, ...)                                                       \
+  if constexpr (kType == Element::kBfloat16) {                                         \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " __VA_ARGS__); \
-  } else { \
-    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " __VA_ARGS__); \
+  } else {                                                                             \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " __VA_ARGS__);   \
   }
 
 // Warp w holds rows 16w + g and 16w + g + 8 of d. Of columns 8j + 2t and 8j + 2t + 1, the first
@@ -115,18 +126,24 @@ DEVICE void run_wgmma(float (&sums)[kCount], Issue issue) {
 // d[64 x 64] (+)= a[64 x 16] * b[64 x 16]^T
 template <Element kType, bool kAdd>
 DEVICE void wgmma_by_rows(float (&d)[32], uint64_t a, uint64_t b) {
-  XSPLIT_WGMMA("m64n64k16", "{" XSPLIT_NAMES_32 "}, %32, %33, %34, 1, 1, 0, 0;" : XSPLIT_32(0) : "l"(a), "l"(b), "n"(kAdd ? 1 : 0))
+  XSPLIT_WGMMA("m64n64k16",
+               "{" XSPLIT_NAMES_32 "}, %32, %33, %34, 1, 1, 0, 0;" : XSPLIT_32(0) : "l"(a), "l"(b),
+               "n"(kAdd ? 1 : 0))
 }
 
 // d[64 x 256] += a[64 x 16] * b[16 x 256]
 template <Element kType>
 DEVICE void wgmma_by_columns(float (&d)[128], uint64_t a, uint64_t b) {
-  XSPLIT_WGMMA("m64n256k16", "{" XSPLIT_NAMES_128 "}, %128, %129, 1, 1, 1, 0, 1;" : XSPLIT_128 : "l"(a), "l"(b))
+  XSPLIT_WGMMA("m64n256k16",
+               "{" XSPLIT_NAMES_128 "}, %128, %129, 1, 1, 1, 0, 1;" : XSPLIT_128 : "l"(a), "l"(b))
 }
 
 template <Element kType>
 DEVICE void wgmma_by_columns(float (&d)[128], uint4 a, uint64_t b) {
-  XSPLIT_WGMMA("m64n256k16", "{" XSPLIT_NAMES_128 "}, {%128, %129, %130, %131}, %132, 1, 1, 1, 1;" : XSPLIT_128 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+  XSPLIT_WGMMA("m64n256k16",
+               "{" XSPLIT_NAMES_128
+               "}, {%128, %129, %130, %131}, %132, 1, 1, 1, 1;" : XSPLIT_128 : "r"(a.x),
+               "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
 }
 
 #undef XSPLIT_WGMMA

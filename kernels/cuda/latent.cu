@@ -17,7 +17,8 @@ constexpr int kKeyGroups = kTile / 16;
 constexpr bool kPacked = kFormat != Format::kPlain;
 static_assert((kWarps == 4 || kWarps == 8) && kTile == 32 && (kRows == 8 || kRows == 16));
 
-// A warp's slice: parts of 64 value dims, and for the first four, 16 of the dims that only keys have.
+// A warp's slice: parts of 64 value dims, and for the first four, 16 of the dims that only keys
+// have.
 constexpr int kPartDims = 64;
 constexpr int kSliceDims = kValueDims / kWarps;
 constexpr int kParts = kSliceDims / kPartDims;
@@ -34,7 +35,7 @@ constexpr int kScorePitch = kTile + 4, kWeightPitch = kTile + 8, kOutputPitch = 
 
 // What a warp keeps beside each stage of the ring, with an entry for each key.
 struct alignas(16) StageNotes {
-  WideIndex next_found[kTile];  // for the step that will refill the stage
+  WideIndex next_found[kTile];           // for the step that will refill the stage
   uint32_t scales[kPacked ? kTile : 1];  // the word of the cache that holds the slice's
   uint32_t present;
 };
@@ -120,8 +121,8 @@ struct Queries {
 };
 
 template <Element kFp8>
-DEVICE void add_fp8_scores(Scores& scores, const char* stage, const StageNotes& notes, Slice slice, int part,
-                           const Queries& queries) {
+DEVICE void add_fp8_scores(Scores& scores, const char* stage, const StageNotes& notes, Slice slice,
+                           int part, const Queries& queries) {
   const uint32_t keys = shared_address(stage) + keys_offset<kPitch>() + slice.first_dim(part);
 #pragma unroll
   for (int m = 0; m < kKeyGroups; ++m) {
@@ -140,13 +141,14 @@ DEVICE void add_fp8_scores(Scores& scores, const char* stage, const StageNotes& 
 }
 
 // The slice's share of every score of a tile.
-DEVICE void score_slice(const char* stage, const StageNotes& notes, Slice slice, const Queries& queries, bool fnuz,
-                        float* shares) {
+DEVICE void score_slice(const char* stage, const StageNotes& notes, Slice slice,
+                        const Queries& queries, bool fnuz, float* shares) {
   Scores scores = {};
   const auto add_wide_scores = [&](int dim, const auto& tiles) {
     const uint32_t keys = shared_address(stage) + keys_offset<kPitch>() + record_offset(dim);
 #pragma unroll
-    for (int m = 0; m < kKeyGroups; ++m) multiply_keys<kWide>(scores[m], keys + 16 * m * kPitch, tiles);
+    for (int m = 0; m < kKeyGroups; ++m)
+      multiply_keys<kWide>(scores[m], keys + 16 * m * kPitch, tiles);
   };
 #pragma unroll
   for (int part = 0; part < kParts; ++part) {
@@ -194,21 +196,24 @@ struct Softmax {
 #pragma unroll
     for (float& score : s) score = fast_exp2(score - top);
     sum = fmaf(sum, rescale, (s[0] + s[1]) + (s[2] + s[3]));
-    *reinterpret_cast<float4*>(shared.weights + r * kWeightPitch + first) = {s[0], s[1], s[2], s[3]};
+    *reinterpret_cast<float4*>(shared.weights + r * kWeightPitch + first) = {s[0], s[1], s[2],
+                                                                             s[3]};
     if (first == 0) shared.rescales[r] = rescale;
   }
 
   DEVICE void store(Shared& shared) {
 #pragma unroll
-    for (int reach = 1; reach < kRowThreads; reach *= 2) sum += __shfl_xor_sync(kAllLanes, sum, reach);
-    if (threadIdx.x % kRowThreads == 0) shared.tops_and_sums[threadIdx.x / kRowThreads] = {top, sum};
+    for (int reach = 1; reach < kRowThreads; reach *= 2)
+      sum += __shfl_xor_sync(kAllLanes, sum, reach);
+    if (threadIdx.x % kRowThreads == 0)
+      shared.tops_and_sums[threadIdx.x / kRowThreads] = {top, sum};
   }
 };
 
 using Output = OutputTile<kPartDims, kRowGroups>[kParts];
 
-DEVICE void add_values(Output& output, const Shared& shared, const char* stage, const StageNotes& notes, Slice slice,
-                       bool fnuz) {
+DEVICE void add_values(Output& output, const Shared& shared, const char* stage,
+                       const StageNotes& notes, Slice slice, bool fnuz) {
   const int g = lane_id() / 4, pair = lane_id() % 4 * 2;
 #pragma unroll
   for (int n = 0; n < kRowGroups; ++n) {
@@ -224,8 +229,10 @@ DEVICE void add_values(Output& output, const Shared& shared, const char* stage, 
 #pragma unroll
       for (int m = 0; m < kKeyGroups; ++m) {
         const auto weights_of = [&](int n, int key) {
-          float2 p = *reinterpret_cast<const float2*>(shared.weights + (8 * n + g) * kWeightPitch + key);
-          if (kFp8) p = {p.x * slice.scale(notes, key, part), p.y * slice.scale(notes, key + 1, part)};
+          float2 p =
+              *reinterpret_cast<const float2*>(shared.weights + (8 * n + g) * kWeightPitch + key);
+          if (kFp8)
+            p = {p.x * slice.scale(notes, key, part), p.y * slice.scale(notes, key + 1, part)};
           return pack<kWide>(p.x, p.y);
         };
         uint2 weights[kRowGroups];
@@ -246,14 +253,14 @@ DEVICE void add_values(Output& output, const Shared& shared, const char* stage, 
   }
 }
 
-DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Request& request, const Split& split,
-                   const RowTile& rows, Slice slice, Shared& shared) {
+DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Request& request,
+                   const Split& split, const RowTile& rows, Slice slice, Shared& shared) {
   const LatentKeys keys(args, request, split);
   const auto copy = [&](int step, WideIndex found, int slot) {
     if (step < split.tiles()) {
       StageNotes& notes = shared.notes[slice.warp][slot];
-      slice.copy(shared_address(shared.ring) + slot * kStageBytes, notes, keys.locate(step, lane_id(), found),
-                 args.flags & kUnaligned);
+      slice.copy(shared_address(shared.ring) + slot * kStageBytes, notes,
+                 keys.locate(step, lane_id(), found), args.flags & kUnaligned);
       keys.copy_entry(step + kStages, lane_id(), notes.next_found[lane_id()]);
     }
     commit_copies();
@@ -278,7 +285,8 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
     for (int i = 0; i + 1 < kStages; ++i) found[i] = found[i + 1];
   }
   if (slice.warp == kWarps - 1) record_splits(args, schedule, request, split);
-  const Row own_row = rows.row(args, request, min(static_cast<int>(threadIdx.x) / kRowThreads, last_row));
+  const Row own_row =
+      rows.row(args, request, min(static_cast<int>(threadIdx.x) / kRowThreads, last_row));
   constexpr int kRowWriters = XSPLIT_THREADS / kRows;
   const int written = threadIdx.x / kRowWriters, first_dim = threadIdx.x % kRowWriters * 4;
   const Row written_row = rows.row(args, request, min(written, last_row));
@@ -308,7 +316,8 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
     add_values(output, shared, stage, notes, slice, keys.is_fnuz(step));
 
     __syncwarp();
-    copy(step + kStages, keys.copied_entry(step + kStages, lane_id(), notes.next_found[lane_id()]), slot);
+    copy(step + kStages, keys.copied_entry(step + kStages, lane_id(), notes.next_found[lane_id()]),
+         slot);
     slot = slot == kStages - 1 ? 0 : slot + 1;
   }
 
@@ -322,11 +331,14 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
   __syncthreads();
   if (written <= last_row) {
     const Normaliser normaliser(shared.tops_and_sums[written].x, shared.tops_and_sums[written].y);
-    const auto* dims = reinterpret_cast<const float4*>(shared.outputs + written * kOutputPitch + first_dim);
-    writer_for(args, split, written_row, extras, normaliser.lse2, first_dim == 0).write([&](auto store) {
+    const auto* dims =
+        reinterpret_cast<const float4*>(shared.outputs + written * kOutputPitch + first_dim);
+    writer_for(args, split, written_row, extras, normaliser.lse2, first_dim == 0)
+        .write([&](auto store) {
 #pragma unroll
-      for (int i = 0; i < kValueDims / 4; i += kRowWriters) store(first_dim + 4 * i, scaled(dims[i], normaliser.factor));
-    });
+          for (int i = 0; i < kValueDims / 4; i += kRowWriters)
+            store(first_dim + 4 * i, scaled(dims[i], normaliser.factor));
+        });
   }
   __syncthreads();
 }

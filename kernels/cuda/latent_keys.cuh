@@ -94,7 +94,8 @@ class LatentKeys {
   }
 
   DEVICE bool is_listed(int step, int i) const {
-    return step < split_.tiles() && first_key(step) + i < (in_extra(step) ? request_.extra : request_.end);
+    return step < split_.tiles() &&
+           first_key(step) + i < (in_extra(step) ? request_.extra : request_.end);
   }
 
   DEVICE const char* entry(int step, int i) const {

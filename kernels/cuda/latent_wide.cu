@@ -40,7 +40,8 @@ DEVICE int group_thread() { return threadIdx.x % kGroupThreads; }
 DEVICE int own_row(int which) { return group_thread() / 32 * 16 + lane_id() / 4 + 8 * which; }
 
 DEVICE uint64_t describe_values(const Shared& shared, int slot, int half) {
-  return describe_panels(shared_address(shared.ring.panels[slot]) + half * kHalfDims / 64 * kPanelBytes);
+  return describe_panels(shared_address(shared.ring.panels[slot]) +
+                         half * kHalfDims / 64 * kPanelBytes);
 }
 
 // Descriptors count 16-byte units: 16 dims further along a row, and 16 keys further down a panel.
@@ -59,7 +60,8 @@ DEVICE void write_half(const Args& args, const Request& request, const Split& sp
   const int first_dim = half * kHalfDims + lane_id() % 4 * 2;
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
-    const Normaliser normaliser(__shfl_sync(kAllLanes, ends.x, which, 4), __shfl_sync(kAllLanes, ends.y, which, 4));
+    const Normaliser normaliser(__shfl_sync(kAllLanes, ends.x, which, 4),
+                                __shfl_sync(kAllLanes, ends.y, which, 4));
     if (own_row(which) >= rows.live_rows(args, request)) continue;
     const Row row = rows.row(args, request, own_row(which));
     const RowExtras extras(args, row.head, 0);
@@ -170,7 +172,8 @@ DEVICE void attend_left(const Args& args, const Request& request, const Split& s
         wgmma_by_rows<kWide, true>(scores, queries + dims_step(i), keys + dims_step(i));
       }
     });
-    scale_and_mask(args, request, rows, (split.first_tile + step) * kTile, shared.state.biases[slot], scores);
+    scale_and_mask(args, request, rows, (split.first_tile + step) * kTile,
+                   shared.state.biases[slot], scores);
     const float2 factors = softmax.weigh(scores);
 
     uint4 weights[kKeySteps];
@@ -181,7 +184,8 @@ DEVICE void attend_left(const Args& args, const Request& request, const Split& s
       weights[i] = {pack<kWide>(p[0], p[1]), pack<kWide>(p[2], p[3]), pack<kWide>(p[4], p[5]),
                     pack<kWide>(p[6], p[7])};
       const int row = group_thread() / 32 * 16 + lane_id() % 16;
-      store_matrices(shared_address(shared.weights) + panel_offset(row, 2 * i + lane_id() / 16), weights[i]);
+      store_matrices(shared_address(shared.weights) + panel_offset(row, 2 * i + lane_id() / 16),
+                     weights[i]);
     }
     shared.hand_over[group_thread()] = factors;
     fence_for_wgmma();
@@ -191,7 +195,8 @@ DEVICE void attend_left(const Args& args, const Request& request, const Split& s
     run_wgmma(output, [&] {
 #pragma unroll
       for (int i = 0; i < kKeySteps; ++i) {
-        wgmma_by_columns<kWide>(output, weights[i], describe_values(shared, slot, 0) + keys_step(i));
+        wgmma_by_columns<kWide>(output, weights[i],
+                                describe_values(shared, slot, 0) + keys_step(i));
       }
     });
     shared.state.empty[slot].arrive();
@@ -218,7 +223,8 @@ DEVICE void attend_right(const Args& args, const Request& request, const Split& 
       const uint64_t weights = describe_panels(shared_address(shared.weights));
 #pragma unroll
       for (int i = 0; i < kKeySteps; ++i) {
-        wgmma_by_columns<kWide>(output, weights + dims_step(i), describe_values(shared, used % 2, 1) + keys_step(i));
+        wgmma_by_columns<kWide>(output, weights + dims_step(i),
+                                describe_values(shared, used % 2, 1) + keys_step(i));
       }
     });
     shared.state.empty[used % 2].arrive();
@@ -243,20 +249,30 @@ KERNEL {
 
   if (warp < 4) {
     grow_registers<kLeftRegisters>();
-    for_each_split<kSparse>(args, [&](auto&, auto& request, auto& split, auto& rows) {
-      attend_left(args, request, split, rows, shared, tiles_so_far);
-    }, shared.walks + warp);
+    for_each_split<kSparse>(
+        args,
+        [&](auto&, auto& request, auto& split, auto& rows) {
+          attend_left(args, request, split, rows, shared, tiles_so_far);
+        },
+        shared.walks + warp);
   } else if (warp < 8) {
-    for_each_split<kSparse>(args, [&](auto& schedule, auto& request, auto& split, auto& rows) {
-      if (warp == 4) record_splits(args, schedule, request, split);
-      attend_right(args, request, split, rows, shared, tiles_so_far);
-    }, shared.walks + warp);
+    for_each_split<kSparse>(
+        args,
+        [&](auto& schedule, auto& request, auto& split, auto& rows) {
+          if (warp == 4) record_splits(args, schedule, request, split);
+          attend_right(args, request, split, rows, shared, tiles_so_far);
+        },
+        shared.walks + warp);
   } else {
     shrink_registers<kLoaderRegisters>();
-    for_each_split<kSparse>(args, [&](auto&, auto& request, auto& split, auto&) {
-      args.flags & kUnaligned ? load_split<true>(args, request, split, shared.ring, shared.state, tiles_so_far)
-                              : load_split<false>(args, request, split, shared.ring, shared.state, tiles_so_far);
-    }, shared.walks + warp);
+    for_each_split<kSparse>(
+        args,
+        [&](auto&, auto& request, auto& split, auto&) {
+          args.flags& kUnaligned
+              ? load_split<true>(args, request, split, shared.ring, shared.state, tiles_so_far)
+              : load_split<false>(args, request, split, shared.ring, shared.state, tiles_so_far);
+        },
+        shared.walks + warp);
     // Copies must not outlive their thread.
     commit_copies();
     wait_for_copies<0>();

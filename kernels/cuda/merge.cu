@@ -82,7 +82,8 @@ struct State {
     float new_top = top;
 #pragma unroll
     for (int reach = 16; reach > 0; reach /= 2) {
-      if (reach >= warp_columns) new_top = fmaxf(new_top, __shfl_xor_sync(kAllLanes, new_top, reach));
+      if (reach >= warp_columns)
+        new_top = fmaxf(new_top, __shfl_xor_sync(kAllLanes, new_top, reach));
     }
     rebase(new_top);
 #pragma unroll
@@ -112,10 +113,14 @@ class Column {
     return {token, head_, request, token - request * args_.batch_tokens};
   }
 
-  DEVICE Partials partials(const Row& row, int base) const { return {args_, row, dim_, base + way_}; }
+  DEVICE Partials partials(const Row& row, int base) const {
+    return {args_, row, dim_, base + way_};
+  }
 
   // How many of this lane's splits, from `base` on, lie before `end`.
-  DEVICE int own_before(int base, int end) const { return (end - base - way_ + args_.merge_ways - 1) >> way_bits_; }
+  DEVICE int own_before(int base, int end) const {
+    return (end - base - way_ + args_.merge_ways - 1) >> way_bits_;
+  }
 
   DEVICE State merge(const Row& row, int first, int end) const {
     State state;

@@ -47,7 +47,9 @@ struct WideIndex {
     return {words[0], int64 ? words[1] : 0};
   }
 
-  DEVICE bool is_below(unsigned limit) const { return high == 0 && static_cast<unsigned>(low) < limit; }
+  DEVICE bool is_below(unsigned limit) const {
+    return high == 0 && static_cast<unsigned>(low) < limit;
+  }
 };
 
 DEVICE float query_to_float(const Args& args, uint16_t bits) {

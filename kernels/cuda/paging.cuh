@@ -1,7 +1,7 @@
 // Finds a key of a paged cache.
 //
-// Loads return in order, so a table entry that is asked for behind a tile's copies arrives only with
-// them. Main loops therefore copy entries to shared memory, a whole ring ahead of their use.
+// Loads return in order, so a table entry that is asked for behind a tile's copies arrives only
+// with them. Main loops therefore copy entries to shared memory, a whole ring ahead of their use.
 #pragma once
 
 #include "schedule.cuh"
@@ -28,12 +28,14 @@ class PageTable {
   // Starts reading the page id of a position.
   DEVICE int look_up(const Args& args, int position) const {
     int page = wants(position) ? request_ : kNoPage;
-    if (wants(position) && args.block_table) page = *reinterpret_cast<const int*>(entry(args, position));
+    if (wants(position) && args.block_table)
+      page = *reinterpret_cast<const int*>(entry(args, position));
     return page;
   }
 
   DEVICE void copy_entry(const Args& args, int position, int& slot) const {
-    if (wants(position) && args.block_table) copy_async<4>(shared_address(&slot), entry(args, position), true);
+    if (wants(position) && args.block_table)
+      copy_async<4>(shared_address(&slot), entry(args, position), true);
   }
 
   // The page id of a position, once copy_entry() has landed.
@@ -57,6 +59,7 @@ class PageTable {
 // Strides are in bytes.
 DEVICE Source locate_key(const Args& args, const char* cache, uint64_t page_stride,
                          uint64_t token_stride, unsigned page, int position) {
-  const unsigned within = position - page_of(position, args.page_magic, args.page_shift) * args.page_size;
+  const unsigned within =
+      position - page_of(position, args.page_magic, args.page_shift) * args.page_size;
   return {cache + page * page_stride + within * token_stride, page < args.pages};
 }

@@ -6,13 +6,13 @@
 #define DEVICE __device__ __forceinline__
 
 // The build reads the kernel's dynamic shared memory from this symbol.
-#define DECLARE_SHARED(Type) \
+#define DECLARE_SHARED(Type)                                      \
   __device__ unsigned xsplit_dynamic_shared_bytes = sizeof(Type); \
   extern __shared__ __align__(1024) char dynamic_shared[]
 
-#define KERNEL                                                                    \
-  extern "C" __global__ __launch_bounds__(XSPLIT_THREADS, XSPLIT_BLOCKS_PER_SM) void \
-  xsplit_kernel(const __grid_constant__ Args args)
+#define KERNEL                             \
+  extern "C" __global__ __launch_bounds__( \
+      XSPLIT_THREADS, XSPLIT_BLOCKS_PER_SM) void xsplit_kernel(const __grid_constant__ Args args)
 
 constexpr unsigned kAllLanes = 0xffffffff;
 constexpr float kInfinity = __builtin_huge_valf();
@@ -51,10 +51,10 @@ DEVICE float fast_reciprocal(float x) {
 template <int kBytes>
 DEVICE void copy_async(uint32_t to, const char* from, bool present) {
   static_assert(kBytes == 4 || kBytes == 16);
-#define XSPLIT_COPY(cache, bytes)                                                      \
-  asm volatile("{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async." cache          \
-               ".shared.global [%0], [%1], " bytes ", absent;}" ::"r"(to), "l"(from), \
-               "r"(static_cast<unsigned>(present)))
+#define XSPLIT_COPY(cache, bytes)                                               \
+  asm volatile("{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async." cache \
+               ".shared.global [%0], [%1], " bytes ", absent;}" ::"r"(to),      \
+               "l"(from), "r"(static_cast<unsigned>(present)))
   if constexpr (kBytes == 16) {
     XSPLIT_COPY("cg", "16");
   } else {
@@ -109,10 +109,10 @@ DEVICE uint32_t transpose_matrix(uint32_t pair) {
 // (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
 template <Element kType>
 DEVICE void mma(float (&d)[4], uint4 a, uint2 b) {
-#define XSPLIT_MMA(type)                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type              \
+#define XSPLIT_MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                    \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
   if constexpr (kType == Element::kBfloat16) {
     XSPLIT_MMA("bf16");

@@ -60,7 +60,8 @@ class RowWriter {
     if (leads && args.lse) {
       reinterpret_cast<float*>(args.lse)[1ll * row.token * args.q_heads + row.head] = lse;
     }
-    const auto offset = row.offset(args.out_batch_stride, args.out_token_stride, args.out_head_stride);
+    const auto offset =
+        row.offset(args.out_batch_stride, args.out_token_stride, args.out_head_stride);
     return {args.out + 2 * offset, factor, args.flags & kQBfloat16 ? kToBfloat16 : kToFloat16};
   }
 

@@ -14,7 +14,8 @@ struct List {
 
   DEVICE static List load(int row, const char* lengths, bool lengths_int64, const char* indptr,
                           bool indptr_int64, long long stride, int width, int most) {
-    if (!indptr) return {row * stride, lengths ? load_clamped(lengths, row, lengths_int64, most) : most};
+    if (!indptr)
+      return {row * stride, lengths ? load_clamped(lengths, row, lengths_int64, most) : most};
     const int begin = load_clamped(indptr, row, indptr_int64, width);
     return {begin, clamp(load_clamped(indptr, row + 1, indptr_int64, width) - begin, 0, most)};
   }
@@ -29,9 +30,9 @@ struct Request {
   DEVICE static Request load(const Args& args, int index) {
     const int flags = args.flags;
     if constexpr (kSparse) {
-      const List main = List::load(index, args.main_lengths, flags & kMainLengthsInt64,
-                                   args.main_indptr, flags & kMainIndptrInt64, args.main_stride,
-                                   args.main_width, args.max_keys);
+      const List main =
+          List::load(index, args.main_lengths, flags & kMainLengthsInt64, args.main_indptr,
+                     flags & kMainIndptrInt64, args.main_stride, args.main_width, args.max_keys);
       const List extra = List::load(index, args.extra_lengths, flags & kExtraLengthsInt64,
                                     args.extra_indptr, flags & kExtraIndptrInt64, args.extra_stride,
                                     args.extra_width, args.max_extra_keys);
@@ -48,7 +49,9 @@ struct Request {
     if (args.seq_starts) {
       const bool int64 = flags & kSeqStartsInt64;
       const WideIndex start = WideIndex::load(args.seq_starts, index, int64);
-      r.begin = start.is_below(r.end) ? start.low : (int64 ? start.high : start.low) < 0 ? 0 : r.end;
+      r.begin = start.is_below(r.end)                  ? start.low
+                : (int64 ? start.high : start.low) < 0 ? 0
+                                                       : r.end;
     }
     if (args.window) r.begin = max(r.begin, r.end - r.q_len + 1 - args.window);
     if (r.q_len == 0 || r.begin >= r.end) r.begin = r.end = 0;
@@ -107,7 +110,8 @@ class FixedSplits {
     int most = args.step_splits[0];
     if (keys > args.step_keys[0]) {
 #pragma unroll
-      for (int i = 1; i < kMaxSteps; ++i) most = keys > args.step_keys[i - 1] ? args.step_splits[i] : most;
+      for (int i = 1; i < kMaxSteps; ++i)
+        most = keys > args.step_keys[i - 1] ? args.step_splits[i] : most;
     }
     chunk_ = max(args.min_tiles, divide_small(request.cost() - 1, most) + 1);
     end = divide_small(request.cost() - 1, chunk_) + 1;
@@ -222,7 +226,8 @@ class Schedule {
   DEVICE unsigned live_teams(const Args& args) const {
     const unsigned batch = args.batch, teams = min(static_cast<uint64_t>(args.teams), total_);
     if (args.mode != kBalanced) return teams;
-    const uint64_t per_request = divide(total_, uint64_t{batch} * static_cast<unsigned>(args.min_tiles));
+    const uint64_t per_request =
+        divide(total_, uint64_t{batch} * static_cast<unsigned>(args.min_tiles));
     return min(uint64_t{teams}, batch * max(uint64_t{1}, per_request));
   }
 
@@ -252,7 +257,8 @@ class Schedule {
 
   DEVICE bool cut_share(const Request& request, Split& split, int2& from, int2& to) {
     const int main = request.main_tiles(), tiles = main + request.extra_tiles();
-    const int begin = max(-offset_, 0ll), end = min(share_ - offset_, static_cast<long long>(tiles));
+    const int begin = max(-offset_, 0ll),
+              end = min(share_ - offset_, static_cast<long long>(tiles));
     from = {min(begin, main), max(begin - main, 0)};
     to = {min(end, main), max(end - main, 0)};
     split = {static_cast<int>(blockIdx.y), begin == 0, end == tiles};

@@ -1,7 +1,8 @@
 // Tiles of keys in shared memory, and their products on the tensor cores.
 //
 // Keys lie on the M axis of mma.m16n8k16 and query rows on N, so rows are padded to 8, not to 64.
-// A lane therefore holds scores of keys g and g + 8, and outputs of two dims, for rows 2t and 2t + 1.
+// A lane therefore holds scores of keys g and g + 8, and outputs of two dims, for rows 2t and 2t
+// + 1.
 #pragma once
 
 #include "operands.cuh"

@@ -43,14 +43,16 @@ class KeyQuarter {
       if constexpr (kFormat == Format::kV32) {
         scales_ = present ? __ldcg(reinterpret_cast<const uint4*>(key.scales)) : uint4{};
       } else {
-        const uint2 exponents = present ? __ldcg(reinterpret_cast<const uint2*>(key.scales)) : uint2{};
+        const uint2 exponents =
+            present ? __ldcg(reinterpret_cast<const uint2*>(key.scales)) : uint2{};
         scales_ = {exponents.x, exponents.y};
       }
     }
 #pragma unroll
     for (int byte = kWideOffset; byte < kRecordBytes; byte += 4 * 128) {
       const int own = byte + quarter() * 128;
-      if (present && own < kRecordBytes + 112) prefetch_to_l2(key.record.bytes + min(own, kRecordBytes - 1));
+      if (present && own < kRecordBytes + 112)
+        prefetch_to_l2(key.record.bytes + min(own, kRecordBytes - 1));
     }
   }
 
@@ -58,13 +60,15 @@ class KeyQuarter {
     if (unaligned) return deliver_unaligned(tile, row, fnuz);
 #pragma unroll
     for (int i = 0; i < 2 * (kPanels - kFp8Panels); ++i) {
-      copy_async<16>(tile + (kFp8Panels + i / 2) * kPanelBytes + panel_offset(row, i % 2 * 4 + quarter()),
-                     key_.record.bytes + kWideOffset + 16 * quarter() + 64 * i, key_.record.present);
+      copy_async<16>(
+          tile + (kFp8Panels + i / 2) * kPanelBytes + panel_offset(row, i % 2 * 4 + quarter()),
+          key_.record.bytes + kWideOffset + 16 * quarter() + 64 * i, key_.record.present);
     }
     if constexpr (kFp8Panels > 0) {
       const auto widen_all = [&]<Element kType>() {
 #pragma unroll
-        for (int p = 0; p < kFp8Panels; ++p) widen<kType>(fp8_[p], scale(p), tile + p * kPanelBytes, row);
+        for (int p = 0; p < kFp8Panels; ++p)
+          widen<kType>(fp8_[p], scale(p), tile + p * kPanelBytes, row);
       };
       fnuz ? widen_all.operator()<Element::kE4m3fnuz>() : widen_all.operator()<Element::kE4m3fn>();
     }
@@ -79,7 +83,10 @@ class KeyQuarter {
     if constexpr (kFormat == Format::kV4) {
       return power_of_two((panel < 4 ? scales_.x : scales_.y) >> panel % 4 * 8 & 0xff);
     }
-    return __uint_as_float(panel < 2 ? scales_.x : panel < 4 ? scales_.y : panel < 6 ? scales_.z : scales_.w);
+    return __uint_as_float(panel < 2   ? scales_.x
+                           : panel < 4 ? scales_.y
+                           : panel < 6 ? scales_.z
+                                       : scales_.w);
   }
 
   template <Element kType>
@@ -88,8 +95,10 @@ class KeyQuarter {
       return pack<kWide>(float16_to_float(pair) * scale, float16_to_float(pair >> 16) * scale);
     };
     const auto chunk = [=](uint32_t a, uint32_t b) {
-      return uint4{scaled_pair(widen_to_float16<kType, false>(a)), scaled_pair(widen_to_float16<kType, true>(a)),
-                   scaled_pair(widen_to_float16<kType, false>(b)), scaled_pair(widen_to_float16<kType, true>(b))};
+      return uint4{scaled_pair(widen_to_float16<kType, false>(a)),
+                   scaled_pair(widen_to_float16<kType, true>(a)),
+                   scaled_pair(widen_to_float16<kType, false>(b)),
+                   scaled_pair(widen_to_float16<kType, true>(b))};
     };
     store_shared(panel + panel_offset(row, 2 * quarter()), chunk(bytes.x, bytes.y));
     store_shared(panel + panel_offset(row, 2 * quarter() + 1), chunk(bytes.z, bytes.w));
@@ -110,8 +119,9 @@ class KeyQuarter {
     }
 #pragma unroll 1
     for (int i = 0; i < 2 * (kPanels - kFp8Panels); ++i) {
-      store_shared(tile + (kFp8Panels + i / 2) * kPanelBytes + panel_offset(row, i % 2 * 4 + quarter()),
-                   chunk_at(kWideOffset + 64 * i));
+      store_shared(
+          tile + (kFp8Panels + i / 2) * kPanelBytes + panel_offset(row, i % 2 * 4 + quarter()),
+          chunk_at(kWideOffset + 64 * i));
     }
   }
 
@@ -138,7 +148,8 @@ DEVICE void load_split(const Args& args, const Request& request, const Split& sp
     for (int half = 0; half < 2; ++half) {
       const int row = row_of(half);
       if (step >= 0) {
-        quarters[half].deliver(shared_address(ring.panels[slot]), row, keys.is_fnuz(step), kUnalignedCache);
+        quarters[half].deliver(shared_address(ring.panels[slot]), row, keys.is_fnuz(step),
+                               kUnalignedCache);
         if (lane_id() % 4 == 0) state.biases[slot][row] = quarters[half].present() ? 0 : -kInfinity;
       }
     }
