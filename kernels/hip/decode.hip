@@ -190,8 +190,9 @@ DEVICE void merge_waves(const Args& args, const Request& request, const Split& s
   UNROLL for (int span = 0; span < Output::kSpans; ++span) {
     if (span) share_span(span);
     float4 out = 0;
-    UNROLL for (int w = 0; w < kWaves; ++w) out =
-        add_scaled(out, shared[w].outputs[r][column], weights[w]);
+    UNROLL for (int w = 0; w < kWaves; ++w) {
+      out = add_scaled(out, shared[w].outputs[r][column], weights[w]);
+    }
     out *= normaliser.factor * kShortfall<kCache>;
     const int dim = 64 * span + 4 * column;
     if (live) split.whole() ? writer.store_final<kQuery>(dim, out) : writer.store_partial(dim, out);
@@ -215,8 +216,9 @@ KERNEL {
     const Args& args = arguments();
     record_splits(args, request, split);
     UNROLL for (int n = 0; n < kRowGroups; ++n) {
-      if (16 * n < rows.live_rows)
+      if (16 * n < rows.live_rows) {
         merge_waves(args, request, split, rows, n, softmax, output, shared);
+      }
     }
   }
 }

@@ -183,8 +183,9 @@ DEVICE u32 high_halves(u32 first, u32 second) { return permute(second, first, 0x
 // To nearest, ties to even.
 template <Element kTo>
 DEVICE u32 pack(float2 pair) {
-  if constexpr (kTo == Element::kFloat16)
+  if constexpr (kTo == Element::kFloat16) {
     return bit_cast<u32>(__builtin_convertvector(pair, half2));
+  }
   return bit_cast<u32>(__builtin_convertvector(pair, Vector<__bf16, 2>));
 }
 
@@ -199,8 +200,9 @@ DEVICE u32 pack_fast(float2 pair) {
 // For values that need no rounding.
 template <Element kTo>
 DEVICE u32 pack_exact(float2 pair) {
-  if constexpr (kTo == Element::kFloat16)
+  if constexpr (kTo == Element::kFloat16) {
     return bit_cast<u32>(__builtin_amdgcn_cvt_pkrtz(pair.x, pair.y));
+  }
   const u32x2 bits = bit_cast<u32x2>(pair);
   return high_halves(bits.x, bits.y);
 }

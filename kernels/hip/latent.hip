@@ -140,7 +140,8 @@ KERNEL {
     attend(arguments(), request, split, rows, shared, turn, softmax, output);
     const Args& args = arguments();
     record_splits(args, request, split);
-    UNROLL for (int n = 0; n < kRowGroups; ++n)
-        write_rows(args, request, split, rows, n, softmax, output);
+    UNROLL for (int n = 0; n < kRowGroups; ++n) {
+      write_rows(args, request, split, rows, n, softmax, output);
+    }
   }
 }

@@ -134,14 +134,16 @@ class Slice {
     const char* record = shared_find(found, k, kRecordPlane);
     constexpr int kSliceBytes = kFormat == Format::kPlain ? 2 * kSliceDims : kSliceDims;
     const char* part = record + kSliceBytes * wave_id() + 16 * loaded_part();
-    UNROLL for (int i = 0; i < kSliceBytes / kLoadBytes; ++i) parts_[i] =
-        load<u32x4>(part + kLoadBytes * i);
+    UNROLL for (int i = 0; i < kSliceBytes / kLoadBytes; ++i) {
+      parts_[i] = load<u32x4>(part + kLoadBytes * i);
+    }
     if constexpr (kFormat == Format::kV4) {
       parts_[2] = load<u32x4>(or_zeros(ends_in_bfloat16(), part + 2 * kLoadBytes));
       scales_ = load<u32>(shared_find(found, k, kScalePlane) + wave_id() / 2 * 4);
     }
-    if constexpr (kFormat == Format::kV32)
+    if constexpr (kFormat == Format::kV32) {
       scales_ = load<u32>(record + kV32ScaleOffset + 4 * wave_id());
+    }
     if constexpr (kTailDims > 0) {
       constexpr int kTailOffset = kFormat == Format::kV32 ? kV32TailOffset : 2 * kValueDims;
       tail_ = load<u32x2>(record + kTailOffset + 2 * kTailDims * wave_id() + 8 * loaded_part());
@@ -166,8 +168,9 @@ class Slice {
         land_v4_group<kFp8>(stage, k, 1);
       }
     }
-    if constexpr (kTailDims > 0)
+    if constexpr (kTailDims > 0) {
       stage.at<u32x2>(loaded_key(k), kSliceDims + 4 * loaded_part()) = tail_;
+    }
   }
 
  private:

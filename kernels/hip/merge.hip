@@ -59,8 +59,9 @@ DEVICE State merge_own_splits(const Args& args, const Row& row, int dim, int way
 
 DEVICE void join_ways(State& state, int wave_columns) {
   float top = state.top;
-  for (int reach = wave_columns; reach < kLanes; reach *= 2)
+  for (int reach = wave_columns; reach < kLanes; reach *= 2) {
     top = max(top, shuffle_xor(top, reach));
+  }
   state.rebase(top);
   for (int reach = wave_columns; reach < kLanes; reach *= 2) {
     state.sum += shuffle_xor(state.sum, reach);
@@ -94,7 +95,10 @@ KERNEL {
     const Normaliser normaliser(state.top, state.sum);
     const RowWriter writer = RowWriter::final(args, row, extras, normaliser.lse2, dim == 0);
     const float4 out = state.out * normaliser.factor;
-    args.flags& kQBfloat16 ? writer.store_final<Element::kBfloat16>(dim, out)
-                           : writer.store_final<Element::kFloat16>(dim, out);
+    if (args.flags & kQBfloat16) {
+      writer.store_final<Element::kBfloat16>(dim, out);
+    } else {
+      writer.store_final<Element::kFloat16>(dim, out);
+    }
   }
 }

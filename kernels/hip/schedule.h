@@ -15,8 +15,9 @@ struct List {
 
   DEVICE static List load(int row, const char* lengths, bool lengths_int64, const char* indptr,
                           bool indptr_int64, i64 stride, int width, int most) {
-    if (!indptr)
+    if (!indptr) {
       return {row * stride, lengths ? load_clamped(lengths, row, lengths_int64, most) : most};
+    }
     const int begin = load_clamped(indptr, row, indptr_int64, width);
     return {begin, clamp(load_clamped(indptr, row + 1, indptr_int64, width) - begin, 0, most)};
   }
@@ -105,7 +106,7 @@ class FixedSplits {
     const int keys = request.extra ? request.main_tiles() * kTile + request.extra
                                    : request.end - request.first_tile() * kTile;
     int step = 0;
-    NO_UNROLL while (keys > args.step_keys[step])++ step;
+    NO_UNROLL while (keys > args.step_keys[step]) step += 1;
     chunk_ = max(args.min_tiles, ceil_div(request.cost(), args.step_splits[step]));
     end = ceil_div(request.cost(), chunk_);
   }

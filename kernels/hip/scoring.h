@@ -13,8 +13,9 @@ DEVICE void for_each_score(Scores& scores, auto change) {
 }
 
 DEVICE void scale_scores(Scores& scores, float scale) {
-  UNROLL for (int i = 0; i < kRowGroups * kKeyGroups; ++i) scores[i / kKeyGroups][i % kKeyGroups] *=
-      scale;
+  UNROLL for (int i = 0; i < kRowGroups * kKeyGroups; ++i) {
+    scores[i / kKeyGroups][i % kKeyGroups] *= scale;
+  }
 }
 
 DEVICE void hide_absent(Scores& scores, const Presence& presence) {

@@ -11,8 +11,9 @@ class Softmax {
   DEVICE void weigh(const Scores& scores, auto& output, Weights& weights) {
     u64 rises = 0;
     UNROLL for (int n = 0; n < kRowGroups; ++n) {
-      UNROLL for (int i = 0; i < 4 * kKeyGroups; ++i) rises |=
-          ballot(scores[n][i / 4][i % 4] > tops_[n]);
+      UNROLL for (int i = 0; i < 4 * kKeyGroups; ++i) {
+        rises |= ballot(scores[n][i / 4][i % 4] > tops_[n]);
+      }
     }
     // Rare after the first tiles, and skipping it changes no bit.
     if (__builtin_expect(rises != 0, false)) raise_tops(scores, output);

@@ -4,7 +4,9 @@
 namespace probes {
 
 // Every thread has one word of `q` and one of `out`.
-DEVICE u32 input(int shift = 0) { return load<u32>(arguments().q + 4 * (int(thread_id()) + shift)); }
+DEVICE u32 input(int shift = 0) {
+  return load<u32>(arguments().q + 4 * (int(thread_id()) + shift));
+}
 DEVICE void output(u32 value) { store(arguments().out + 4 * thread_id(), value); }
 
 // Goes through LDS whatever the compiler can prove.
