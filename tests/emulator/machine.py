@@ -2,13 +2,13 @@
 
 import ctypes
 import hashlib
-import platform
 import weakref
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_uint32, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import torch
 from filelock import FileLock
 
 from xsplit_build import ROOT
@@ -16,12 +16,10 @@ from xsplit_build.hip_toolchain import llvm_tool
 from xsplit_build.toolchain import run
 
 _FLAGS = (
-    "--driver-mode=g++",
-    "-std=c++20",
-    "-O2",
-    "-fwrapv",
-    "-ffp-contract=off",
-    "-fno-math-errno",
+    *("--driver-mode=g++", "-std=c++20", "-O2", "-fwrapv", "-ffp-contract=off", "-fno-math-errno"),
+    *("-shared", "-fPIC", "-fvisibility-inlines-hidden"),
+    # Not -march=native: clang 22 crashes on float.cpp where the CPU has AVX-512.
+    *(["-march=x86-64-v3"] if torch.backends.cpu.get_cpu_capability().startswith("AVX") else []),
 )
 _SEGMENT_ALIGNMENT = 64  # the compiler may widen a load of the arguments up to this
 
@@ -49,17 +47,8 @@ class _Launch(ctypes.Structure):
 
 def _build():
     folder = Path(__file__).parent
-    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    command = [
-        llvm_tool("clang"),
-        *_FLAGS,
-        native,
-        "-shared",
-        "-fPIC",
-        "-fvisibility-inlines-hidden",
-    ]
-    # The driver's dry run names this machine's CPU features, which the library depends on.
-    digest = hashlib.sha256(run([*command, "-###", "-E", folder / "run.cpp"]).encode())
+    command = [llvm_tool("clang"), *_FLAGS]
+    digest = hashlib.sha256(repr(command).encode())
     for path in sorted([*folder.glob("*.cpp"), *folder.glob("*.h")]):
         digest.update(path.read_bytes())
     library = ROOT / "build" / "emulator" / f"{digest.hexdigest()[:16]}.so"
