@@ -3,3 +3,7 @@
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+
+
+class PerfError(Exception):
+    """A benchmark cannot run, or cannot be trusted."""

@@ -1,36 +1,45 @@
 """`python -m perf [COMMAND]`. The default command is `survey`."""
 
 import argparse
+import shlex
 import sys
 from pathlib import Path
 
 from xsplit import XsplitError, _wheels
+from xsplit_build import BuildError
 
-from . import HERE, model, page, static, studies, survey
-from .reports import PerfError
+from . import HERE, PerfError, model, page, real_input, static, studies, survey
 
-_ON_GPU = (survey, studies, model)
+_PROGRAM = "python -m perf"
+_ON_GPU = (survey, studies, model, real_input)
+
+
+def _places() -> argparse.ArgumentParser:
+    """The options that say where files lie. A report's command leaves them out."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    add = parser.add_argument
+    add("--output", type=Path, default=HERE.parent / "build" / "perf", help="the report's folder")
+    add("--kernels", type=Path, help="a build folder, in place of the wheel")
+    return parser
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m perf", description=__doc__)
+    parser = argparse.ArgumentParser(prog=_PROGRAM, description=__doc__)
     commands = parser.add_subparsers(required=True)
     for module in (*_ON_GPU, static, page):
-        command = commands.add_parser(module.__name__.rpartition(".")[2], help=module.__doc__)
+        name, parents = module.__name__.rpartition(".")[2], [_places()] * (module in _ON_GPU)
+        command = commands.add_parser(name, help=module.__doc__, parents=parents)
         command.set_defaults(run=module.run, kernels=None)
         module.add_arguments(command)
-        if module in _ON_GPU:
-            command.add_argument("--output", type=Path, default=HERE.parent / "build" / "perf")
-            command.add_argument(
-                "--kernels", type=Path, help="a build folder, in place of the wheel"
-            )
-    named = argv and argv[0] in (*commands.choices, "-h", "--help")
-    args = parser.parse_args(argv if named else ["survey", *argv])
+    if not argv or argv[0] not in (*commands.choices, "-h", "--help"):
+        argv = ["survey", *argv]
+    args = parser.parse_args(argv)
+    args.command = f"{_PROGRAM} {shlex.join(_places().parse_known_args(argv)[1])}"
     try:
         if args.kernels:
             _wheels.stand_in(args.kernels)
         return args.run(args)
-    except (PerfError, XsplitError) as error:
+    except (PerfError, XsplitError, BuildError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
 

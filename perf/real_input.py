@@ -1,11 +1,6 @@
-"""Accuracy on a real model's activations, which are far from unit-normal.
-
-python perf/real_input.py capture FILE    save q, K and V of a few layers; needs no GPU
-python perf/real_input.py compare FILE    xsplit and torch's flash SDPA against float64
-"""
+"""Compare xsplit's error with flash SDPA's on a real model's activations."""
 
 import argparse
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +10,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import xsplit
+from xsplit._cli.text import table
+
+from . import HERE, gpu, reports
+from .isolation import Record
+from .summary import Rows, factor
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT = Path(__file__).resolve().parents[1] / "LICENSE"
+PROMPT = HERE.parent / "LICENSE"
+TENSORS = HERE.parent / "build" / "real_input.pt"
 LAYERS = (0, 7, 15, 22, 29)
 MOST_TOKENS = 2560
 QUERIES = 32
@@ -65,48 +66,53 @@ def with_sdpa(q: Tensor, k: Tensor, v: Tensor, seq_lens: Tensor) -> Tensor:
 def with_xsplit(q: Tensor, k: Tensor, v: Tensor, seq_lens: Tensor) -> Tensor:
     """On shuffled pages, with NaN in the tail of the last."""
     pages = -(-len(k) // PAGE)
-    table = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).to(q.device)
+    order = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).to(q.device)
     at = torch.arange(len(k), device=q.device)
     k_cache, v_cache = k.new_full((2, pages, PAGE, *k.shape[1:]), torch.nan)
-    k_cache[table[at // PAGE], at % PAGE], v_cache[table[at // PAGE], at % PAGE] = k, v
-    return xsplit.decode(q, k_cache, v_cache, seq_lens, table.repeat(len(q), 1))
+    slots = order[at // PAGE], at % PAGE
+    k_cache[slots], v_cache[slots] = k, v
+    return xsplit.decode(q, k_cache, v_cache, seq_lens, order.repeat(len(q), 1))
 
 
-def compare(file: Path) -> bool:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    saved = torch.load(file, map_location=device)
-    seq_lens, passed = saved["seq_lens"], True
-    where = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    print(f"{MODEL} on {where}: {len(seq_lens)} steps of up to {int(seq_lens.max())} tokens")
-    print("relative L2 error against float64\nlayer  backend  splits    xsplit  flash SDPA  ratio")
-    for layer, (q, k, v) in saved["layers"].items():
-        exact = with_sdpa(q.double(), k.double(), v.double(), seq_lens)
-        with xsplit.trace() as calls:
-            ours = with_xsplit(q, k, v, seq_lens)
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            theirs = with_sdpa(q, k, v, seq_lens)
-        error, rival = (float((out - exact).norm() / exact.norm()) for out in (ours, theirs))
-        passed &= error <= ALLOWED_RATIO * rival
-        served = f"{calls[0].backend:7}  {max(calls[0].splits()):6}"
-        print(f"{layer:5}  {served}  {error:8.2e}  {rival:10.2e}  {error / rival:5.2f}")
-    print(f"{'passed' if passed else 'FAILED'}: the ratio may be at most {ALLOWED_RATIO}")
-    return passed
+def measure(q: Tensor, k: Tensor, v: Tensor, seq_lens: Tensor) -> Record:
+    exact = with_sdpa(q.double(), k.double(), v.double(), seq_lens)
+    with xsplit.trace() as calls:
+        ours = with_xsplit(q, k, v, seq_lens)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        theirs = with_sdpa(q, k, v, seq_lens)
+    error, rival = (float((out - exact).norm() / exact.norm()) for out in (ours, theirs))
+    served = {"backend": calls[0].backend, "splits": max(calls[0].splits())}
+    return served | {"error": error, "rival_error": rival}
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("action", choices=["capture", "compare"])
-    parser.add_argument("file", type=Path)
-    arguments = parser.parse_args()
-    if arguments.action == "capture":
-        capture(arguments.file)
+def rows(report: Record) -> Rows:
+    lines = [["layer", "backend", "most splits", "xsplit", "flash SDPA", "ratio"]]
+    for layer, found in report["cases"].items():
+        error, rival = found["error"], found["rival_error"]
+        served = [layer, found["backend"], str(found["splits"])]
+        lines.append([*served, f"{error:.2e}", f"{rival:.2e}", factor(error / rival)])
+    return lines
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    text = "only save q, K and V, which needs the model but no GPU"
+    parser.add_argument("--capture", action="store_true", help=text)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.capture:
+        capture(TENSORS)
         return 0
-    if not arguments.file.is_file():
-        parser.error(f"there is no {arguments.file}; make it with `capture`")
-    return 0 if compare(arguments.file) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    report = reports.setup(args.command)
+    if not TENSORS.exists():
+        capture(TENSORS)
+    saved = torch.load(TENSORS, map_location=gpu.current())
+    seq_lens = saved["seq_lens"]
+    cases = {str(layer): measure(q, k, v, seq_lens) for layer, (q, k, v) in saved["layers"].items()}
+    report |= {"model": MODEL, "tokens": int(seq_lens.max()), "cases": cases}
+    path = args.output / reports.file_name("real_input", report["device"])
+    reports.write(path, "real_input", report)
+    passed = all(case["error"] <= ALLOWED_RATIO * case["rival_error"] for case in cases.values())
+    print(f"Wrote {path}\n\nRelative L2 error against float64\n\n{table(rows(report))}\n")
+    print(f"{'passed' if passed else 'FAILED'}: the ratio may be at most {ALLOWED_RATIO}")
+    return int(not passed)

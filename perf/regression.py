@@ -1,12 +1,29 @@
 """Compares a survey with a baseline, by each case's ratio to the floor of its own run."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from .reports import PerfError
+from . import PerfError
 from .summary import FLOOR, OURS, PINNED, TRITON
 
-# Two rounds understate the noise: cards of one model, and allocations, differ by about this much.
+PLAN_FIELDS = ("backend", "kernel", "schedule")
+# Two rounds in one process understate the noise between processes, and between cards of a model.
 _LEAST_NOISE = 0.05
+
+Results = dict[str, dict[str, Any]]  # of one case, by contender
+
+
+def _complaints(name: str, new: Results, old: Results) -> Iterator[str]:
+    if any(key not in run for key in (name, FLOOR) for run in (new, old)):
+        yield "cannot be compared: this run or the baseline lacks it, or the floor"
+        return
+    now, before = (run[name]["us"] / run[FLOOR]["us"] for run in (new, old))
+    noise = _LEAST_NOISE + sum(run[key]["noise"] for run in (new, old) for key in (name, FLOOR))
+    if now > before * (1 + noise):
+        yield f"takes {now:.2f}x the floor, up from {before:.2f}x (noise {noise:.0%})"
+    ran, recorded = ([run[name].get(field) for field in PLAN_FIELDS] for run in (new, old))
+    if None in recorded or ran != recorded:
+        yield f"ran on {ran}; the baseline records {recorded}"
 
 
 def slowdowns(report: dict[str, Any], baseline: dict[str, Any]) -> list[str]:
@@ -14,26 +31,9 @@ def slowdowns(report: dict[str, Any], baseline: dict[str, Any]) -> list[str]:
     if report["device"] != baseline["device"]:
         raise PerfError(f"the baseline is of {baseline['device']}, not {report['device']}")
     found = []
-    for name, case in report["cases"].items():
-        if name not in baseline["cases"]:
-            found.append(f"{name} is not in the baseline; see --update-baseline")
-            continue
-        runs = case["results"], baseline["cases"][name]["results"]
-        for contender in (key for key in (OURS, PINNED, TRITON) if all(key in run for run in runs)):
-            now, before = (run[contender]["us"] / run[FLOOR]["us"] for run in runs)
-            noise = _LEAST_NOISE + sum(
-                run[key]["noise"] for run in runs for key in (contender, FLOOR)
-            )
-            if now > before * (1 + noise):
-                found.append(
-                    f"{name}: {contender} takes {now:.2f}x the floor, up from {before:.2f}x "
-                    f"(noise {noise:.0%})"
-                )
-            plans = [
-                [run[contender].get(k) for k in ("backend", "kernel", "schedule")] for run in runs
-            ]
-            if None in plans[1] or plans[0] != plans[1]:
-                found.append(
-                    f"{name}: {contender} ran on {plans[0]}; the baseline records {plans[1]}"
-                )
+    for case, record in report["cases"].items():
+        new, old = record["results"], baseline["cases"].get(case, {}).get("results", {})
+        # Either run may have been made without --triton.
+        for name in (OURS, PINNED, TRITON) if TRITON in new and TRITON in old else (OURS, PINNED):
+            found += [f"{case}: {name} {text}" for text in _complaints(name, new, old)]
     return found

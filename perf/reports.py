@@ -2,7 +2,7 @@
 
 import json
 import re
-import sys
+from contextlib import suppress
 from datetime import date
 from importlib import metadata
 from pathlib import Path
@@ -12,63 +12,41 @@ import torch
 
 import xsplit
 
-from . import HERE
+from . import HERE, PerfError, gpu
 
 RESULTS = HERE / "results"
 _VERSION = 1
-_PACKAGES = ("torch", "triton", "flashinfer", "fa3_fwd_interface", "sgl_kernel")
-
-
-class PerfError(Exception):
-    """A benchmark cannot run, or cannot be trusted."""
-
-
-def device_name() -> str:
-    if not torch.cuda.is_available():
-        raise PerfError("this needs a GPU; `python -m perf static` needs none")
-    return torch.cuda.get_device_name()
+_PACKAGES = ("triton", "flashinfer-python", "fa3-fwd", "sglang-kernel")
+_INNERMOST = re.compile(r"[{\[][^{}\[\]]*[}\]]")
 
 
 def file_name(kind: str, *parts: str) -> str:
     return "-".join(re.findall(r"[a-z0-9_]+", " ".join((kind, *parts)).lower())) + ".json"
 
 
-def _version(package: str) -> str | None:
-    if version := getattr(sys.modules.get(package), "__version__", None):
-        return str(version)
-    owners = metadata.packages_distributions().get(package) if package in sys.modules else None
-    return metadata.version(owners[0]) if owners else None
-
-
-def setup() -> dict[str, Any]:
-    """What a measurement ran on. Call it afterwards, when the rivals have been imported."""
-    versions = {name: found for name in _PACKAGES if (found := _version(name))}
-    return {
-        "device": device_name(),
-        "date": date.today().isoformat(),
-        "versions": {"xsplit": xsplit.__version__, **versions},
-    }
+def setup(command: str) -> dict[str, Any]:
+    """What a measurement runs on."""
+    versions = {"xsplit": xsplit.__version__, "torch": str(torch.__version__)}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    today = date.today().isoformat()
+    return {"device": gpu.name(), "date": today, "command": command, "versions": versions}
 
 
 def write(path: Path, kind: str, content: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    record = {"format": f"xsplit.perf.{kind}", "version": _VERSION, **content}
+    text = json.dumps({"format": f"xsplit.perf.{kind}", "version": _VERSION, **content}, indent=1)
     # One line for each innermost record keeps the files short and their diffs readable.
-    text = re.sub(
-        r"[{\[][^{}\[\]]*[}\]]", lambda m: " ".join(m[0].split()), json.dumps(record, indent=1)
-    )
-    path.write_text(text + "\n")
-    print(f"Wrote {path}")
+    path.write_text(_INNERMOST.sub(lambda found: " ".join(found[0].split()), text) + "\n")
 
 
 def read(path: Path, kind: str) -> dict[str, Any]:
     try:
         record = json.loads(path.read_bytes())
-        found = record["format"], record["version"]
+        found = f"{record['format']} version {record['version']}"
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise PerfError(f"{path} is not a stored {kind} report: {error}") from error
-    if found != (wanted := (f"xsplit.perf.{kind}", _VERSION)):
-        raise PerfError(
-            f"{path} is {found[0]} version {found[1]}, not {wanted[0]} version {wanted[1]}"
-        )
+    if found != (wanted := f"xsplit.perf.{kind} version {_VERSION}"):
+        raise PerfError(f"{path} is {found}, not {wanted}")
     return record

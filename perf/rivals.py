@@ -12,52 +12,40 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 import xsplit
 
+from . import PerfError
 from .workload import Contender, Workload
 
 _WORKSPACE_BYTES = 256 << 20
 _FLASHMLA_MULTIPLE = 64  # of heads, and of a list's width
+# Rivals that round q to fp8 are off by 4e-2. Far beyond that, the call computes something else.
+_MOST_ERROR = 0.1
 
 
-def workspace() -> Tensor:
-    return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
+def _workspace(w: Workload) -> Tensor:
+    return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=w.device)
 
 
 def _is_ragged(w: Workload) -> bool:
     return len(set(w.case.lens)) > 1
 
 
-def _paged(w: Workload, layer: int) -> tuple[Tensor, Tensor]:
-    return w.calls[layer]["k_cache"], w.calls[layer]["v_cache"]
-
-
-def _unpaged(w: Workload) -> list[list[Tensor]]:
-    """For each layer, K and V as `[all tokens, Hkv, D]`. Reading these is an easier job."""
-    table = w.calls[0]["block_table"].long()
-    slots = (table[:, :, None] * w.page + torch.arange(w.page, device=w.device)).flatten(1)
-    live = slots[torch.arange(slots.size(1), device=w.device) < w.calls[0]["seq_lens"][:, None]]
-    return [
-        [
-            cache.view(torch.uint8).flatten(0, 1)[live].view(cache.dtype)
-            for cache in _paged(w, layer)
-        ]
-        for layer in range(w.layers)
-    ]
+def _query_bounds(w: Workload) -> Tensor:
+    return w.indices([request * w.case.q_len for request in range(len(w.case.lens) + 1)])
 
 
 def flashinfer(w: Workload, **options: Any) -> Contender:
     from flashinfer import BatchDecodeWithPagedKVCacheWrapper as Wrapper
 
-    shape, q = w.case.shape, w.q.flatten(0, 1)
-    wrapper = Wrapper(workspace(), "NHD", use_tensor_cores=True, backend="fa2")
+    shape, q, caches = w.case.shape, w.q.flatten(0, 1), w.paged
+    wrapper = Wrapper(_workspace(w), "NHD", use_tensor_cores=True, backend="fa2")
     wrapper.plan(
         *(w.page_indptr, w.page_ids, (w.calls[0]["seq_lens"] - 1) % w.page + 1),
         *(shape.q_heads, shape.kv_heads, shape.head_dim, w.page),
         q_data_type=q.dtype,
-        kv_data_type=_paged(w, 0)[0].dtype,
+        kv_data_type=caches[0][0].dtype,
         q_len_per_req=w.case.q_len,
         **options,
     )
-    caches = [_paged(w, layer) for layer in range(w.layers)]
     return lambda layer: wrapper.run(q, caches[layer])
 
 
@@ -66,52 +54,44 @@ def _flashinfer_fixed_splits(w: Workload) -> Contender | None:
     return flashinfer(w, fixed_split_size=2048 // w.page) if _is_ragged(w) else None
 
 
-def xqa(w: Workload) -> Contender:
+def _xqa(w: Workload) -> Contender:
     from flashinfer import decode
 
-    case, call = w.case, w.calls[0]
-    drafts = case.q_len > 1
-    mask = (
-        decode._make_xqa_mtp_causal_mask(len(case.lens), case.q_len, w.device) if drafts else None
-    )
-    rest = (
-        workspace(),
-        call["block_table"],
-        call["seq_lens"],
-        max(case.lens),
-        w.q.size(-1) ** -0.5,
-    )
+    case, call, q = w.case, w.calls[0], w.q.flatten(0, 1)
+    mask = None
+    if case.q_len > 1:
+        mask = decode._make_xqa_mtp_causal_mask(len(case.lens), case.q_len, w.device)
+    rest = (_workspace(w), call["block_table"], call["seq_lens"], max(case.lens))
     return lambda layer: decode.xqa_batch_decode_with_kv_cache(
-        w.q.flatten(0, 1), _paged(w, layer), *rest, q_len_per_req=case.q_len, mask=mask
+        q, w.paged[layer], *rest, q.size(-1) ** -0.5, q_len_per_req=case.q_len, mask=mask
     )
 
 
-def flash_attention_3(w: Workload) -> Contender:
+def _flash_attention_3(w: Workload) -> Contender:
     import fa3_fwd_interface as fa3
 
-    case, caches = w.case, _unpaged(w)
-    q, causal, batch = w.q.to(caches[0][0].dtype), case.q_len > 1, len(case.lens)
+    case, caches = w.case, w.unpaged
+    q, causal = w.q.to(caches[0][0].dtype), case.q_len > 1
     if not _is_ragged(w):
-        batched = [[cache.unflatten(0, (batch, -1)) for cache in pair] for pair in caches]
+        batched = [[cache.unflatten(0, (len(q), -1)) for cache in pair] for pair in caches]
         return lambda layer: fa3.flash_attn_with_kvcache(q, *batched[layer], causal=causal)
-    query_bounds = w.indices(range(0, (batch + 1) * case.q_len, case.q_len))
     key_bounds = w.indices(pad(w.calls[0]["seq_lens"].cumsum(0), (1, 0)))
-    sizes = (query_bounds, key_bounds, case.q_len, max(case.lens))
+    sizes = (_query_bounds(w), key_bounds, case.q_len, max(case.lens))
     return lambda layer: fa3.flash_attn_varlen_func(
         q.flatten(0, 1), *caches[layer], *sizes, causal=causal, num_splits=0, pack_gqa=True
     )
 
 
-def sdpa(backend: SDPBackend, w: Workload) -> Contender | None:
-    if _is_ragged(w) or w.case.q_len > 1 or _paged(w, 0)[0].dtype != w.q.dtype:
+def _sdpa(backend: SDPBackend, w: Workload) -> Contender | None:
+    if _is_ragged(w) or w.case.q_len > 1 or w.paged[0][0].dtype != w.q.dtype:
         return None
-    split = (len(w.case.lens), -1)
-    caches = [[t.unflatten(0, split).transpose(1, 2) for t in pair] for pair in _unpaged(w)]
+    q = w.q.transpose(1, 2)
+    caches = [[t.unflatten(0, (len(q), -1)).transpose(1, 2) for t in pair] for pair in w.unpaged]
 
     def run(layer: int) -> Tensor:
+        k, v = caches[layer]
         with sdpa_kernel(backend):
-            k, v = caches[layer]
-            return scaled_dot_product_attention(w.q.transpose(1, 2), k, v, enable_gqa=True)
+            return scaled_dot_product_attention(q, k, v, enable_gqa=True)
 
     return run
 
@@ -129,16 +109,23 @@ def _flashmla(w: Workload) -> Contender:
 def _flashinfer_mla(w: Workload) -> Contender:
     from flashinfer.mla import BatchMLAPagedAttentionWrapper as Wrapper
 
-    case, shape = w.case, w.case.shape
+    shape = w.case.shape
     dims = (shape.value_dim, shape.head_dim - shape.value_dim)
-    wrapper = Wrapper(workspace(), backend="fa3")
+    wrapper = Wrapper(_workspace(w), backend="fa3")
     wrapper.plan(
-        w.indices(range(0, (len(case.lens) + 1) * case.q_len, case.q_len)),
-        *(w.page_indptr, w.page_ids, w.calls[0]["seq_lens"], shape.q_heads, *dims, w.page),
-        *(case.q_len > 1, shape.head_dim**-0.5, w.q.dtype, w.q.dtype),
+        *(_query_bounds(w), w.page_indptr, w.page_ids, w.calls[0]["seq_lens"]),
+        *(shape.q_heads, *dims, w.page),
+        *(w.case.q_len > 1, shape.head_dim**-0.5, w.q.dtype, w.q.dtype),
     )
     q = w.q.flatten(0, 1).split(dims, -1)
     return lambda layer: wrapper.run(*q, *w.calls[layer]["kv_cache"].split(dims, -1))
+
+
+def _cache_and_list(kv: xsplit.SparseKV | None) -> tuple[Tensor | None, Tensor | None]:
+    if kv is None:
+        return None, None
+    indices = pad(kv.indices, (0, -kv.indices.size(1) % _FLASHMLA_MULTIPLE), value=-1)
+    return kv.cache[:, :, None].view(torch.float8_e4m3fn), indices[:, None]
 
 
 def _flashmla_sparse(w: Workload) -> Contender:
@@ -147,28 +134,20 @@ def _flashmla_sparse(w: Workload) -> Contender:
     heads, metadata = w.case.shape.q_heads, flash_mla.get_mla_metadata()[0]
     spare = -heads % _FLASHMLA_MULTIPLE
     q, sinks = pad(w.q, (0, 0, 0, spare)), w.calls[0].arguments.get("sinks")
-
-    def part(kv: xsplit.SparseKV | None) -> tuple[Tensor | None, Tensor | None]:
-        if kv is None:
-            return None, None
-        indices = pad(kv.indices, (0, -kv.indices.size(1) % _FLASHMLA_MULTIPLE), value=-1)
-        return kv.cache[:, :, None].view(torch.float8_e4m3fn), indices[:, None]
-
-    parts = [(*part(call["main"]), *part(call.arguments.get("extra"))) for call in w.calls]
-    shared = {
-        "is_fp8_kvcache": True,
-        "attn_sink": None if sinks is None else pad(sinks, (0, spare)),
-    }
+    sinks = None if sinks is None else pad(sinks, (0, spare))
+    parts = [[_cache_and_list(c.arguments.get(p)) for p in ("main", "extra")] for c in w.calls]
 
     def run(layer: int) -> Tensor:
-        cache, indices, extra, extra_indices = parts[layer]
-        lists = {
-            "indices": indices,
-            "extra_k_cache": extra,
-            "extra_indices_in_kvcache": extra_indices,
-        }
-        arguments = (q, cache, None, None, w.case.shape.value_dim, metadata)
-        return flash_mla.flash_mla_with_kvcache(*arguments, **lists, **shared)[0][:, :, :heads]
+        (cache, indices), (extra, extra_indices) = parts[layer]
+        out, _ = flash_mla.flash_mla_with_kvcache(
+            *(q, cache, None, None, w.case.shape.value_dim, metadata),
+            is_fp8_kvcache=True,
+            indices=indices,
+            attn_sink=sinks,
+            extra_k_cache=extra,
+            extra_indices_in_kvcache=extra_indices,
+        )
+        return out[:, :, :heads]
 
     return run
 
@@ -179,18 +158,25 @@ class Rival(NamedTuple):
     module: str
     prepare: Callable[[Workload], Contender | None]  # None where it has no such mode
 
+    def checked(self, w: Workload) -> Contender | None:
+        contender = self.prepare(w)
+        if contender and not (error := w.error(contender)) < _MOST_ERROR:
+            raise PerfError(f"its output is off by {error:.1e}")
+        return contender
+
 
 RIVALS = (
     Rival("FlashInfer", "decode", "flashinfer", flashinfer),
     Rival("FlashInfer, 2K splits", "decode", "flashinfer", _flashinfer_fixed_splits),
-    Rival("XQA", "decode", "flashinfer", xqa),
-    Rival("FlashAttention-3*", "decode", "fa3_fwd_interface", flash_attention_3),
-    Rival("cuDNN*", "decode", "torch", partial(sdpa, SDPBackend.CUDNN_ATTENTION)),
-    Rival("SDPA*", "decode", "torch", partial(sdpa, SDPBackend.FLASH_ATTENTION)),
+    Rival("XQA", "decode", "flashinfer", _xqa),
+    Rival("FlashAttention-3*", "decode", "fa3_fwd_interface", _flash_attention_3),
+    Rival("cuDNN*", "decode", "torch", partial(_sdpa, SDPBackend.CUDNN_ATTENTION)),
+    Rival("SDPA*", "decode", "torch", partial(_sdpa, SDPBackend.FLASH_ATTENTION)),
     Rival("FlashMLA", "mla_decode", "sgl_kernel", _flashmla),
     Rival("FlashInfer", "mla_decode", "flashinfer", _flashinfer_mla),
     Rival("FlashMLA", "sparse_decode", "sgl_kernel", _flashmla_sparse),
 )
+NAMES = frozenset(rival.name for rival in RIVALS)
 
 
 def installed(operator: str) -> list[Rival]:

@@ -14,8 +14,7 @@ from xsplit._spec.variants import variants
 from xsplit._wheels import Wheel
 from xsplit_build import ROOT, objects, wheels
 
-from . import reports
-from .reports import PerfError
+from . import PerfError, reports
 from .suite import SUITE
 
 _STORED = reports.RESULTS / "static.json"
@@ -121,6 +120,7 @@ def run(args: argparse.Namespace) -> int:
     stored = reports.read(_STORED, "static")["figures"] if _STORED.exists() else {}
     if args.update:
         reports.write(_STORED, "static", {"figures": stored | found})
+        print(f"Updated {_STORED}")
         return 0
     worse = regressions(found, stored)
     rows = sum(map(len, found.values()))

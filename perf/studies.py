@@ -4,6 +4,7 @@ import argparse
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,50 +13,61 @@ import torch
 import xsplit
 from xsplit._timing import call_microseconds
 
-from . import reports, rivals
+from . import gpu, reports, rivals, runner
+from .isolation import Attempt, Job, Record
 from .suite import LLAMA8, QWEN3, Case, select
 from .workload import Contender, Workload
 
-# By case, then by setting: microseconds.
-Study = dict[str, dict[str, float]]
+Study = Iterator[tuple[str, Job]]  # each job gives microseconds by setting
 
+TUNED = "tuned"
 COUNTS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 STEP_TABLES = tuple(xsplit.StepTable({512: 32, 6144: middle}, 256) for middle in (64, 128))
-_PRODUCTION_TABLE = 2**17
-_HOST_CALLS = 200
+FITTED, PRODUCTION = "fitted", "128K"
+_TABLE_KEYS = {FITTED: 0, PRODUCTION: 2**17}
+_HOST_BURSTS, _HOST_CALLS = 10, 200
+_CLIFF_BASE = Case("base", LLAMA8, (8192,) * 16)
 
 
 def _time(w: Workload, **options: Any) -> float:
     return round(call_microseconds(w.xsplit(**options), w.layers), 2)
 
 
+def _each(steps: dict[str, Callable[[], float]], attempt: Attempt) -> Record:
+    return {name: us for name, step in steps.items() if (us := attempt(name, step)) is not None}
+
+
+def _sweep(case: Case, rules: tuple[int | xsplit.StepTable, ...], attempt: Attempt) -> Record:
+    w = Workload(case)
+    named = {TUNED: None} | {getattr(rule, "label", str(rule)): rule for rule in rules}
+    return _each({name: partial(_time, w, num_splits=named[name]) for name in named}, attempt)
+
+
 def split_counts() -> Study:
-    rules = {"tuned": None, **{str(n): n for n in COUNTS}, **{t.label: t for t in STEP_TABLES}}
-    return {
-        w.case.name: {label: _time(w, num_splits=rule) for label, rule in rules.items()}
-        for w in map(Workload, select("qwen3|inkling"))
-    }
-
-
-def table_width() -> Study:
-    cases = [Case(str(n), QWEN3, (n,)) for n in (512, 4096, 100000)]
-    widths = {"fitted": 0, "128K": _PRODUCTION_TABLE}
-    return {c.name: {k: _time(Workload(c, keys)) for k, keys in widths.items()} for c in cases}
+    for case in select("qwen3|inkling"):
+        yield case.name, partial(_sweep, case, COUNTS + STEP_TABLES)
 
 
 def short_sparse() -> Study:
-    rules = {"tuned": None, "unsplit": 1, "2 splits": 2, "4 splits": 4}
-    return {
-        w.case.name: {label: _time(w, num_splits=rule) for label, rule in rules.items()}
-        for w in map(Workload, select(r"80\+32"))
-    }
+    for case in select(r"80\+32"):
+        yield case.name, partial(_sweep, case, (1, 2, 4))
 
 
-def _host_microseconds(call: Contender) -> float:
+def _table_widths(case: Case, attempt: Attempt) -> Record:
+    steps = {name: partial(_time, Workload(case, keys)) for name, keys in _TABLE_KEYS.items()}
+    return _each(dict(steps), attempt)
+
+
+def table_width() -> Study:
+    for length in (512, 4096, 100000):
+        yield str(length), partial(_table_widths, Case("", QWEN3, (length,)))
+
+
+def _host_microseconds(make: Callable[[], Contender]) -> float:
     """The best of several bursts, each too short to fill the launch queue."""
-    bursts = []
-    for _ in range(10):
-        torch.cuda.synchronize()
+    call, bursts = make(), []
+    for _ in range(_HOST_BURSTS):
+        gpu.wait()
         began = time.perf_counter()
         for _ in range(_HOST_CALLS):
             call(0)
@@ -63,68 +75,75 @@ def _host_microseconds(call: Contender) -> float:
     return round(min(bursts), 1)
 
 
-def host_time() -> Study:
-    w = Workload(select("qwen3-b1-4k")[0])
-    contenders = {
-        "xsplit": w.xsplit(),
-        "xsplit, planned": w.xsplit(plan=xsplit.plan(QWEN3, max_rows=1)),
-    }
+def _host_times(case: Case, attempt: Attempt) -> Record:
+    w = Workload(case)
+    plan = xsplit.plan(case.shape, max_rows=len(case.lens), device=w.device)
+    makers = {"xsplit": partial(w.xsplit), "xsplit, planned": partial(w.xsplit, plan=plan)}
     if find_spec("flashinfer"):
-        contenders["FlashInfer"] = rivals.flashinfer(w)
-    return {w.case.name: {name: _host_microseconds(call) for name, call in contenders.items()}}
+        makers["FlashInfer"] = partial(rivals.flashinfer, w)
+    return _each({name: partial(_host_microseconds, makers[name]) for name in makers}, attempt)
 
 
-def _changed_calls(base: Case) -> Iterator[tuple[str, Workload, dict[str, Any]]]:
-    def with_heads(q_heads: int) -> Case:
-        return replace(base, shape=replace(LLAMA8, q_heads=q_heads))
+def host_time() -> Study:
+    for case in select("qwen3-b1-4k"):
+        yield case.name, partial(_host_times, case)
 
-    total, heads = sum(base.lens), LLAMA8.q_heads
-    for batch in (1, 3, 7, 33, 100, 300):
-        yield f"batch {batch}", Workload(replace(base, lens=(total // batch | 1,) * batch)), {}
-    yield "ten times the context", Workload(replace(base, lens=(10 * 2**15,))), {}
-    for group in (1, 5, 7, 16):
-        yield f"group {group}", Workload(with_heads(8 * group)), {}
-    for q_len in (2, 3, 8):
-        yield f"{q_len} queries", Workload(replace(base, q_len=q_len)), {}
-    for page in (1, 544):
-        yield f"page {page}", Workload(base, page=page), {}
-    w = Workload(base)
-    options: dict[str, dict[str, Any]] = {
-        "plain": {},
-        "softcap": {"softcap": 30.0},
-        "sinks": {"sinks": torch.zeros(heads, device=w.device)},
-        "ALiBi": {"alibi_slopes": torch.full([heads], 1e-3, device=w.device)},
-        "relative bias": {"rel_bias": w.q.new_zeros(*w.q.shape[:-1], 1024)},
-        "tree mask": {
-            "draft_mask": torch.ones(len(base.lens), 1, 1, dtype=torch.bool, device=w.device)
-        },
-        "left padding": {"seq_starts": w.indices([1] * len(base.lens))},
-        "per_token": {"policy": "per_token"},
-        "window of 1/8": {"window": base.lens[0] // 8},
-    }
-    for name, given in options.items():
-        yield name, w, given
-    names = ("k_cache", "v_cache")
-    w.calls = [
-        call.changed(**{n: call[n].transpose(1, 2).contiguous().transpose(1, 2) for n in names})
-        for call in w.calls
-    ]
-    yield "head-major", w, {}
+
+def _head_major(w: Workload) -> dict[str, Any]:
+    for call in w.calls:
+        for name in ("k_cache", "v_cache"):
+            call.arguments[name] = call[name].transpose(1, 2).contiguous().transpose(1, 2)
+    return {}
+
+
+# Each gives the options of the call, and may rearrange the workload.
+_CHANGES: dict[str, Callable[[Workload], dict[str, Any]]] = {
+    "plain": lambda w: {},
+    "softcap": lambda w: {"softcap": 30.0},
+    "sinks": lambda w: {"sinks": w.q.new_zeros(w.q.size(2))},
+    "ALiBi": lambda w: {"alibi_slopes": torch.full([w.q.size(2)], 1e-3, device=w.device)},
+    "relative bias": lambda w: {"rel_bias": w.q.new_zeros(*w.q.shape[:-1], 1024)},
+    "tree mask": lambda w: {"draft_mask": w.q.new_ones(len(w.q), 1, 1, dtype=torch.bool)},
+    "left padding": lambda w: {"seq_starts": w.indices([1] * len(w.q))},
+    "per_token": lambda w: {"policy": "per_token"},
+    "window of 1/8": lambda w: {"window": w.case.lens[0] // 8},
+    "head-major": _head_major,
+}
+
+
+def _cliff(case: Case, _: Attempt, change: str = "plain", page: int | None = None) -> Record:
+    w = Workload(case, page=page)
+    options = _CHANGES[change](w)
+    size = case.cache_bytes * options.get("window", case.lens[0]) / case.lens[0]
+    us = _time(w, **options)
+    return {"MB": round(size / 1e6), "us": us, "TB/s": round(size / us / 1e6, 2)}
 
 
 def cliffs() -> Study:
-    """One change at a time to a batch that reads 537 MB."""
-    found = {}
-    for name, w, options in _changed_calls(Case("base", LLAMA8, (8192,) * 16)):
-        size = w.case.cache_bytes * options.get("window", w.case.lens[0]) / w.case.lens[0]
-        us = _time(w, **options)
-        found[name] = {"MB": round(size / 1e6), "us": us, "TB/s": round(size / us / 1e6, 2)}
-    return found
+    """One change at a time to one batch."""
+    base, total = _CLIFF_BASE, sum(_CLIFF_BASE.lens)
+    for change in _CHANGES:
+        yield change, partial(_cliff, base, change=change)
+    for page in (1, 544):
+        yield f"page {page}", partial(_cliff, base, page=page)
+    for batch in (1, 3, 7, 33, 100, 300):
+        yield f"batch {batch}", partial(_cliff, replace(base, lens=(total // batch | 1,) * batch))
+    yield "ten times the context", partial(_cliff, replace(base, lens=(10 * base.lens[0],) * 4))
+    for group in (1, 5, 7, 16):
+        shape = replace(LLAMA8, q_heads=LLAMA8.kv_heads * group)
+        yield f"group {group}", partial(_cliff, replace(base, shape=shape))
+    for q_len in (2, 3, 8):
+        yield f"{q_len} queries", partial(_cliff, replace(base, q_len=q_len))
 
 
 STUDIES: dict[str, Callable[[], Study]] = {
-    study.__name__: study for study in (split_counts, table_width, short_sparse, host_time, cliffs)
+    study.__name__: study for study in (split_counts, short_sparse, table_width, host_time, cliffs)
 }
+
+
+def cases_of(report: Record, study: str) -> dict[str, Record]:
+    named = ((name.partition(": "), results) for name, results in report["cases"].items())
+    return {case: results for (own, _, case), results in named if own == study}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -132,11 +151,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    name, found = reports.file_name("studies", reports.device_name()), {}
-    for study in args.only:
-        found[study] = STUDIES[study]()
-        print(study)
-        for case, results in found[study].items():
-            print(f"  {case}: " + ", ".join(f"{key} {value}" for key, value in results.items()))
-    reports.write(args.output / name, "studies", reports.setup() | {"studies": found})
-    return 0
+    path = args.output / reports.file_name("studies", gpu.name())
+    jobs = {f"{study}: {name}": job for study in args.only for name, job in STUDIES[study]()}
+    report = runner.measure_all("studies", jobs, path, args)
+    for case, results in report["cases"].items():
+        print(f"{case}: " + ", ".join(f"{key} {value}" for key, value in results.items()))
+    failures = runner.own_failures(report, rivals.NAMES)
+    print(*failures, sep="\n")
+    return int(bool(failures))

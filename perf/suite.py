@@ -7,6 +7,8 @@ import torch
 
 import xsplit
 
+from . import PerfError
+
 GQA_PAGE, LATENT_PAGE = 16, 64
 _CHAT_MIX = (21000,) * 2 + (7300,) * 5 + (2900,) * 11 + (1100,) * 17 + (190,) * 13
 _K = 1024
@@ -81,6 +83,8 @@ SUITE = (
 
 def select(pattern: str) -> list[Case]:
     """The cases whose name or group matches a regular expression."""
-    return [
-        case for case in SUITE if re.search(pattern, case.name) or re.search(pattern, case.group)
-    ]
+    try:
+        matches = re.compile(pattern).search
+    except re.error as error:
+        raise PerfError(f"{pattern!r} is not a regular expression: {error}") from error
+    return [case for case in SUITE if matches(case.name) or matches(case.group)]

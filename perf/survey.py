@@ -2,20 +2,16 @@
 
 import argparse
 import json
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import xsplit
 from xsplit._cli.text import table
-from xsplit._gate import GateFailure, assert_close
-from xsplit._timing import call_microseconds
+from xsplit._timing import Replay, rotation
 
-from . import regression, reports, rivals, summary
-from .reports import PerfError
+from . import PerfError, gpu, regression, reports, rivals, runner, summary
+from .isolation import Attempt, Job, Record
 from .suite import Case, select
 from .summary import FLOOR, OURS, PINNED, TRITON
 from .workload import Contender, Workload
@@ -31,81 +27,75 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--update-baseline", action="store_true", help="store this run as the baseline")
 
 
-def _planned(w: Workload, **options: Any) -> tuple[Contender, dict[str, Any]]:
-    """xsplit, gated, on a plan that has been through its stored form; and that form."""
-    rows = len(w.case.lens) * w.case.q_len
-    record = xsplit.plan(w.case.shape, max_rows=rows, **options).to_json()
-    plan = xsplit.Plan.from_json(record)
-    try:
-        assert_close(w.xsplit(plan=plan, return_lse=True)(0), w.expected, w.calls[0].tolerance)
-    except GateFailure as failure:
-        raise PerfError(f"xsplit is wrong on {w.case.name} with {options}: {failure}") from failure
-    stored = json.loads(record)
-    return w.xsplit(plan=plan), {name: stored[name] for name in ("backend", "kernel", "schedule")}
+def _floor(w: Workload) -> Replay:
+    from .floor import read_floor  # only this needs Triton
+
+    return read_floor(w.case.cache_bytes, w.device)
 
 
-def _relative_error(w: Workload, contender: Contender) -> float:
-    want = w.expected[0].flatten()
-    return float((contender(0).flatten() - want).norm() / want.norm())
-
-
-def measure(case: Case, args: argparse.Namespace) -> dict[str, Any]:
-    from .floor import floor_microseconds
-
+def measure(
+    case: Case, settings: dict[str, dict[str, Any]], with_rivals: bool, attempt: Attempt
+) -> Record:
     w = Workload(case)
-    settings = {OURS: {"policy": "tuned"}, PINNED: {"policy": "pin"}}
-    if args.triton:
-        settings[TRITON] = {"policy": "tuned", "backend": "triton"}
-    contenders, results = {}, {FLOOR: dict[str, Any]()}
-    for name, options in settings.items():
-        contenders[name], results[name] = _planned(w, num_splits=args.num_splits, **options)
-    for rival in [] if args.no_rivals else rivals.installed(case.shape.operator):
-        try:
-            if contender := rival.prepare(w):
-                contender(0)
-                contenders[rival.name], results[rival.name] = contender, {}
-        except Exception as error:  # a rival's refusal is reported, and the others still run
-            print(f"{case.name}: {rival.name} is left out: {str(error)[:200]}")
+    notes: dict[str, Record] = {FLOOR: {}}
 
-    timers: dict[str, Callable[[], float]] = {FLOOR: partial(floor_microseconds, case.cache_bytes)}
-    for name, contender in contenders.items():
-        results[name]["error"] = float(f"{_relative_error(w, contender):.2g}")
-        timers[name] = partial(call_microseconds, contender, w.layers)
-    # Two rounds in opposite order, so that drift in clocks favours nobody and shows as noise.
-    first = {name: timer() for name, timer in timers.items()}
-    for name, timer in reversed(timers.items()):
-        second = timer()
-        results[name]["us"] = round((first[name] + second) / 2, 2)
-        results[name]["noise"] = round(abs(first[name] - second) / min(first[name], second), 4)
+    def captured(name: str, contender: Contender, **plan: str) -> Replay:
+        notes[name] = {"error": float(f"{w.error(contender):.2g}"), **plan}
+        return rotation(contender, w.layers)
+
+    def ours(name: str) -> Replay:
+        rows = len(case.lens) * case.q_len
+        record = xsplit.plan(case.shape, max_rows=rows, device=w.device, **settings[name]).to_json()
+        plan = {field: json.loads(record)[field] for field in regression.PLAN_FIELDS}
+        return captured(name, w.gated(record), **plan)
+
+    def theirs(rival: rivals.Rival) -> Replay | None:
+        contender = rival.checked(w)
+        return captured(rival.name, contender) if contender else None
+
+    replays = {FLOOR: attempt(FLOOR, partial(_floor, w))}
+    replays |= {name: attempt(name, partial(ours, name)) for name in settings}
+    for rival in rivals.installed(case.shape.operator) if with_rivals else ():
+        replays[rival.name] = attempt(rival.name, partial(theirs, rival))
+    timed = runner.two_rounds(replays, attempt)
+    results = {name: timing | notes[name] for name, timing in timed.items()}
     return {"group": case.group, "bytes": case.cache_bytes, "results": results}
 
 
-def run(args: argparse.Namespace) -> int:
-    device = reports.device_name()
+def _jobs(args: argparse.Namespace) -> dict[str, Job]:
     if not (cases := select(args.only)):
         raise PerfError(f"--only {args.only!r} matches no case")
+    tuned = {"policy": "tuned", "num_splits": args.num_splits}
+    settings = {OURS: tuned, PINNED: tuned | {"policy": "pin"}}
+    if args.triton:
+        settings[TRITON] = tuned | {"backend": "triton"}
+    return {case.name: partial(measure, case, settings, not args.no_rivals) for case in cases}
+
+
+def run(args: argparse.Namespace) -> int:
     if args.update_baseline and (args.only or args.num_splits):
         raise PerfError("a baseline must be a whole run with no forced split count")
+    jobs, device = _jobs(args), gpu.name()
     name = reports.file_name("survey", device)
-    path = args.baseline or reports.RESULTS / name
-    compares = not args.update_baseline and (args.baseline or path.exists())
-    baseline = reports.read(path, "survey") if compares else None
+    stored = args.baseline or reports.RESULTS / name
+    compares = not args.update_baseline and (args.baseline or stored.exists())
+    baseline = reports.read(stored, "survey") if compares else None
 
-    measured = {}
-    for number, case in enumerate(cases, 1):
-        print(f"[{number}/{len(cases)}] {case.name}", flush=True)
-        measured[case.name] = measure(case, args)
-        torch.cuda.empty_cache()
-    report = reports.setup() | {"cases": measured}
-    print(f"\n{device}, microseconds a call (* read an unpaged copy of the cache)\n")
-    print(
-        table(summary.case_rows(report)), table(summary.group_rows(report)), sep="\n\n", end="\n\n"
-    )
-    reports.write(path if args.update_baseline else args.output / name, "survey", report)
-    if baseline is None:
-        if not args.update_baseline:
-            print(f"{device} has no baseline, so nothing was compared; see --update-baseline.")
-        return 0
-    slower = regression.slowdowns(report, baseline)
-    print("\n".join(slower) or "No case is slower than the baseline.")
-    return int(bool(slower))
+    report = runner.measure_all("survey", jobs, args.output / name, args)
+    print(f"\n{device}, microseconds a call (* read an unpaged copy of the cache)")
+    for rows in (summary.case_rows(report), summary.group_rows(report)):
+        print(f"\n{table(rows)}")
+    problems = runner.own_failures(report, rivals.NAMES)
+    if baseline:
+        slower = regression.slowdowns(report, baseline)
+        problems += slower
+        print(f"\nCompared with {stored}: {len(slower)} regressions.")
+    elif not args.update_baseline:
+        print(f"\n{device} has no baseline, so nothing was compared; see --update-baseline.")
+    elif problems:
+        print("\nThe baseline was not updated, because of these failures:")
+    else:
+        reports.write(stored, "survey", report)
+        print(f"\nUpdated {stored}")
+    print(*problems, sep="\n")
+    return int(bool(problems))

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 import xsplit
-from xsplit._gate import Call
+from xsplit._gate import Call, assert_close
 from xsplit._gate.compare import Pair
 from xsplit._gate.inputs import latent_cache
 from xsplit._timing import cold_layers
 
+from . import gpu
 from .suite import GQA_PAGE, LATENT_PAGE, Case
 
 # Runs one layer and returns its output.
-Contender = Callable[[int], Tensor]
+Contender = Callable[[int], Any]
 _FEWEST_SLOTS = 2**18  # so that a short list is still scattered
 _WRITE_SLOTS = 2**17
 
@@ -25,7 +26,7 @@ _WRITE_SLOTS = 2**17
 class Workload:
     def __init__(self, case: Case, table_keys: int = 0, page: int | None = None) -> None:
         """`table_keys` widens the block table."""
-        self.case, self.device = case, torch.device("cuda", torch.cuda.current_device())
+        self.case, self.device = case, gpu.current()
         self.layers = cold_layers(case.cache_bytes)
         self.page = page or (GQA_PAGE if case.group == "gqa" else LATENT_PAGE)
         torch.manual_seed(0)
@@ -40,29 +41,27 @@ class Workload:
     def indices(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int32, device=self.device)
 
-    def _dense_calls(self, table_keys: int) -> list[Call]:
-        shape, lens = self.case.shape, self.case.lens
-        counts = [-(-n // self.page) for n in lens]
-        self.page_ids = self.indices(torch.randperm(sum(counts)))
+    def _table(self, table_keys: int) -> Tensor:
+        counts = [-(-n // self.page) for n in self.case.lens]
+        self.page_ids = self.indices(torch.randperm(sum(counts), device=self.device))
         self.page_indptr = self.indices([0, *accumulate(counts)])
         # Some rivals need a table whose width is a multiple of 8.
         width = -(-max(*counts, table_keys // self.page) // 8) * 8
-        table = torch.zeros(len(lens), width, dtype=torch.int32, device=self.device)
-        table[torch.arange(width, device=self.device) < self.indices(counts)[:, None]] = (
-            self.page_ids
-        )
-        shared = {"q": self.q, "seq_lens": self.indices(lens), "block_table": table}
-        lead = (self.layers, sum(counts), self.page)
+        table = self.page_ids.new_zeros(len(counts), width)
+        live = torch.arange(width, device=self.device) < self.indices(counts)[:, None]
+        table[live] = self.page_ids
+        return table
+
+    def _dense_calls(self, table_keys: int) -> list[Call]:
+        shape, lens = self.case.shape, self.indices(self.case.lens)
+        shared = {"q": self.q, "seq_lens": lens, "block_table": self._table(table_keys)}
+        lead = (self.layers, len(self.page_ids), self.page)
         if not isinstance(shape, xsplit.GqaShape):
             caches = self._normal(*lead, shape.head_dim)
             return [Call("mla_decode", shared | {"kv_cache": cache}) for cache in caches]
-        ks, vs = (
-            self._normal(*lead, shape.kv_heads, shape.head_dim).to(shape.kv_dtype) for _ in "kv"
-        )
-        return [
-            Call("decode", shared | {"k_cache": k, "v_cache": v})
-            for k, v in zip(ks, vs, strict=True)
-        ]
+        sizes = (*lead, shape.kv_heads, shape.head_dim)
+        pairs = zip(*(self._normal(*sizes).to(shape.kv_dtype) for _ in "kv"), strict=True)
+        return [Call("decode", shared | {"k_cache": k, "v_cache": v}) for k, v in pairs]
 
     def _sparse_part(self, width: int) -> list[xsplit.SparseKV]:
         shape, rows = self.case.shape, len(self.case.lens)
@@ -70,12 +69,13 @@ class Workload:
         used = self.layers * rows * width
         pages = -(-max(used, _FEWEST_SLOTS) // self.page)
         cache = latent_cache(shape.format, pages, self.page, shape.head_dim, self.device)
+        if shape.format != "v4":
+            cache = cache.contiguous()  # engines pad the pages of no other format
         slots = self.indices(torch.randperm(pages * self.page, device=self.device))
         # Every slot, since rivals may read some that no list names.
         for part in slots.split(_WRITE_SLOTS):
-            xsplit.write_latents(
-                cache, self._normal(len(part), shape.head_dim), part, format=shape.format
-            )
+            values = self._normal(len(part), shape.head_dim)
+            xsplit.write_latents(cache, values, part, format=shape.format)
         lists = slots[:used].view(self.layers, rows, width)
         return [xsplit.SparseKV(cache, indices, format=shape.format) for indices in lists]
 
@@ -83,20 +83,48 @@ class Workload:
         case, shared = self.case, {"q": self.q[:, 0]}
         if case.shape.cache == "v4":
             shared["sinks"] = self._normal(case.shape.q_heads).float()
-        calls = [
-            Call("sparse_decode", shared | {"main": main})
-            for main in self._sparse_part(case.lens[0])
-        ]
+        mains = self._sparse_part(case.lens[0])
+        calls = [Call("sparse_decode", shared | {"main": main}) for main in mains]
         if not case.extra:
             return calls
         extras = self._sparse_part(case.extra)
         return [call.changed(extra=extra) for call, extra in zip(calls, extras, strict=True)]
 
     @cached_property
+    def paged(self) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's K and V."""
+        return [(call["k_cache"], call["v_cache"]) for call in self.calls]
+
+    @cached_property
+    def unpaged(self) -> list[list[Tensor]]:
+        """A copy of each layer's K and V as `[all tokens, Hkv, D]`, which is easier to read."""
+        table, lens = self.calls[0]["block_table"].long(), self.calls[0]["seq_lens"]
+        offsets = torch.arange(self.page, device=self.device)
+        slots = (table[:, :, None] * self.page + offsets).flatten(1)
+        live = slots[torch.arange(slots.size(1), device=self.device) < lens[:, None]]
+        # As words, since torch cannot index every fp8 dtype.
+        return [
+            [cache.view(torch.int64).flatten(0, 1)[live].view(cache.dtype) for cache in pair]
+            for pair in self.paged
+        ]
+
+    @cached_property
     def expected(self) -> Pair:
         """The reference's result for layer 0."""
         return self.calls[0].reference()
 
-    def xsplit(self, **options: Any) -> Callable[[int], Any]:
+    def error(self, contender: Contender) -> float:
+        """The relative L2 of a contender's output."""
+        want = self.expected[0].flatten()
+        return float((contender(0).flatten() - want).norm() / want.norm())
+
+    def xsplit(self, **options: Any) -> Contender:
         operator = getattr(xsplit, self.calls[0].operator)
         return lambda layer: operator(**self.calls[layer].arguments, **options)
+
+    def gated(self, plan_record: str) -> Contender:
+        """xsplit on a stored plan, once it has passed the gate's bounds on this workload."""
+        plan = xsplit.Plan.from_json(plan_record)
+        got = self.xsplit(plan=plan, return_lse=True)(0)
+        assert_close(got, self.expected, self.calls[0].tolerance)
+        return self.xsplit(plan=plan)

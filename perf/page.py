@@ -1,0 +1,173 @@
+"""Write the docs' tables and plots from the stored reports. Needs no GPU."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from xsplit_build.markdown import filled, table
+
+from . import HERE, model, real_input, reports, studies, summary
+from .isolation import Record
+from .summary import factor
+
+PAGES = ("README.md", "docs/performance.md", "docs/gate.md")
+_PLOTS = "docs/plots"
+# A report's kind, and what follows the device in its file name.
+_KINDS = {"survey": (), "studies": (), "model": ("tuned",), "real_input": ()}
+_NO_REPORT = "No report of this is stored in `perf/results`."
+
+
+def stored_reports(folder: Path) -> dict[str, Record]:
+    """By kind, for the device with the newest survey."""
+    surveys = [reports.read(path, "survey") for path in sorted(folder.glob("survey-*.json"))]
+    if not surveys:
+        return {}
+    device = max(surveys, key=lambda survey: survey["date"])["device"]
+    paths = {kind: folder / reports.file_name(kind, device, *rest) for kind, rest in _KINDS.items()}
+    return {kind: reports.read(path, kind) for kind, path in paths.items() if path.exists()}
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _setup(report: Record) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    left_out = [
+        f"- {case}, {step}: `{reason.replace('`', '')}`"
+        for case, failures in report.get("left_out", {}).items()
+        for step, reason in failures.items()
+    ]
+    return _paragraphs(
+        f"Measured on one {report['device']} on {report['date']}, by `{report['command']}`.\n"
+        f"Versions: {versions}.",
+        "\n".join(["These steps failed, and are left out:\n", *left_out]) if left_out else "",
+    )
+
+
+def _picture(name: str, text: str, folder: str = "plots") -> str:
+    return f"![{text}]({folder}/{name}.png)"
+
+
+def _losses(survey: Record) -> list[str]:
+    gains = {name: summary.gain(case) for name, case in survey["cases"].items()}
+    return [f"{name} ({factor(gain)})" for name, gain in gains.items() if gain and gain < 1]
+
+
+def _headline(survey: Record) -> str:
+    rows = [row[:4] for row in summary.group_rows(survey)]
+    return _paragraphs(
+        f"On one {survey['device']}, against the fastest rival of each case (geometric means).\n"
+        f"xsplit is slower in {len(_losses(survey))} of the {len(survey['cases'])} cases.",
+        table(rows),
+        _picture("context", "Time against context", _PLOTS),
+    )
+
+
+def _groups(survey: Record) -> str:
+    losses = ", ".join(_losses(survey))
+    return _paragraphs(
+        _setup(survey),
+        table(summary.group_rows(survey)),
+        f"xsplit is slower than the best rival in: {losses}." if losses else "",
+        _picture("context", "Time against context"),
+        _picture("speed_ups", "Speed-up in each case"),
+    )
+
+
+def _model(report: Record) -> str:
+    return _paragraphs(
+        _setup(report),
+        _picture("model_steps", "Tokens a second against context"),
+        "Tokens a second, and xsplit's speed-up over the best rival:",
+        table(model.speed_rows(report)),
+        "Microseconds of a step with xsplit:",
+        table(model.breakdown_rows(report)),
+        model.exclusions(),
+    )
+
+
+def _study_rows(report: Record, study: str, heading: str) -> summary.Rows:
+    cases = studies.cases_of(report, study)
+    names = list(dict.fromkeys(name for results in cases.values() for name in results))
+    cells = [[case, *(str(own.get(name, "-")) for name in names)] for case, own in cases.items()]
+    return [[heading, *names], *cells]
+
+
+def _study(study: str, heading: str) -> Callable[[Record], str]:
+    return lambda report: table(_study_rows(report, study, heading))
+
+
+def _sweep(report: Record) -> str:
+    columns = {studies.TUNED: studies.TUNED, "unsplit": "1"}
+    columns |= {rule.label: rule.label for rule in studies.STEP_TABLES}
+    rows = [["case", *columns, "best forced rule", "its speed-up over tuned"]]
+    for case, us in studies.cases_of(report, "split_counts").items():
+        best = min((rule for rule in us if rule != studies.TUNED), key=us.__getitem__, default="")
+        gain = us[studies.TUNED] / us[best] if best and studies.TUNED in us else None
+        cells = [str(us.get(rule, "-")) for rule in columns.values()]
+        rows.append([case, *cells, f"{best}: {us[best]}" if best else "-", factor(gain)])
+    return _paragraphs(_picture("split_sweep", "Time against forced splits"), table(rows))
+
+
+def _short_sparse(report: Record) -> str:
+    head, *rows = _study_rows(report, "short_sparse", "case")
+    names = [f"{name} splits" if name.isdigit() else name for name in head]
+    return table([["unsplit" if name == "1 splits" else name for name in names], *rows])
+
+
+def _real_input(report: Record) -> str:
+    source = f"Activations of {report['model']}, at up to {report['tokens']} tokens."
+    return _paragraphs(f"{source}\n{_setup(report)}", table(real_input.rows(report)))
+
+
+# By the name in a page: the kind of report that a block shows, and its text.
+_BLOCKS: dict[str, tuple[str, Callable[[Record], str]]] = {
+    "headline": ("survey", _headline),
+    "groups": ("survey", _groups),
+    "cases": ("survey", lambda survey: table(summary.case_rows(survey))),
+    "model": ("model", _model),
+    "studies": ("studies", _setup),
+    "split counts": ("studies", _sweep),
+    "short sparse": ("studies", _short_sparse),
+    "table width": ("studies", _study("table_width", "tokens")),
+    "host time": ("studies", _study("host_time", "case")),
+    "cliffs": ("studies", _study("cliffs", "change")),
+    "real input": ("real_input", _real_input),
+}
+
+
+def current_pages(root: Path, found: dict[str, Record]) -> dict[Path, str]:
+    blocks = {
+        name: text(found[kind]) if kind in found else _NO_REPORT
+        for name, (kind, text) in _BLOCKS.items()
+    }
+    return {root / name: filled((root / name).read_text("utf-8"), blocks) for name in PAGES}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--results", type=Path, default=reports.RESULTS, help="the stored reports")
+    parser.add_argument("--root", type=Path, default=HERE.parent, help="where the README lies")
+
+
+def run(args: argparse.Namespace) -> int:
+    from . import plots  # only this needs matplotlib
+
+    found = stored_reports(args.results)
+    pictures = {
+        "survey": (plots.context, plots.speed_ups),
+        "studies": (plots.split_sweep,),
+        "model": (plots.model_steps,),
+    }
+    for path, text in current_pages(args.root, found).items():
+        path.write_text(text, "utf-8")
+        print(f"Wrote {path}")
+    for kind, report in found.items():
+        for draw in pictures.get(kind, ()):
+            path = args.root / _PLOTS / f"{draw.__name__}.png"
+            path.parent.mkdir(exist_ok=True)
+            draw(report).savefig(path)
+            print(f"Wrote {path}")
+    for kind in sorted(_KINDS.keys() - found.keys()):
+        print(f"{args.results} has no {kind} report, and the pages say so.")
+    return 0
