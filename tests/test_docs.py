@@ -10,10 +10,11 @@ import re
 import pytest
 
 import xsplit
+from xsplit._gate.compare import TOLERANCES, V32_TOLERANCE
 from xsplit._options import _VARIABLES
-from xsplit_build import ROOT
+from xsplit_build import ROOT, support
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -62,3 +63,12 @@ def test_the_reference_names_everything_public():
             members = {*vars(value), *vars(value).get("__annotations__", ())}
             names |= {name for name in members if not name.startswith("_")}
     assert not names - set(re.findall(r"\w+", read(ROOT / "docs/api.md")))
+
+
+def test_the_support_matrix_is_current():
+    assert read(support.PAGE) == support.current_page(), "run `python -m xsplit_build support`"
+
+
+def test_the_tolerances_are_the_gates():
+    rows = re.findall(r"\| (\S+e-\d) \| (\S+e-\d) \| (\S+e-\d) \|\n", read(ROOT / "docs/gate.md"))
+    assert {tuple(map(float, row)) for row in rows} == {*TOLERANCES.values(), V32_TOLERANCE}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from xsplit._spec.targets import TARGETS
 
-from . import ROOT, BuildError, objects, wheels
+from . import ROOT, BuildError, objects, support, wheels
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,6 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     one = command("compile", "compile one code object, if it is out of date")
     one.add_argument("name", metavar="BACKEND/VARIANT")
     manifest = command("manifest", "describe the code objects that are up to date")
+    commands.add_parser("support", help="rewrite the tables of docs/support.md")
     for sub in (kernels, listing):
         sub.add_argument("--only", default="", help="a regular expression on BACKEND/VARIANT")
     for sub in (one, manifest):
@@ -35,6 +36,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main() -> int:
     args = _parser().parse_args()
+    if args.command == "support":
+        support.PAGE.write_text(support.current_page(), "utf-8")
+        return 0
     target = TARGETS[args.target]
     try:
         if args.command == "wheel":
