@@ -93,11 +93,18 @@ def test_json_round_trip(shape, options):
         assert xsplit.Plan.from_json(text) == made
 
 
-@pytest.mark.parametrize("path", STORED, ids=lambda path: path.stem)
-def test_plans_stored_by_released_versions_open_whole(path):
-    assert json.loads(xsplit.Plan.from_json(path.read_text()).to_json()) == json.loads(
-        path.read_text()
-    )
+def test_version_1_plans_open_whole():
+    assert len(STORED) == 4
+    for path in STORED:
+        record, stored = json.loads(path.read_text()), xsplit.Plan.from_json(path.read_text())
+        assert json.loads(stored.to_json()) == record
+        assert stored.shape.operator == record["operator"]
+        assert stored.schedule.label == record["schedule"]
+        for name in ("backend", "policy", "max_rows", "max_seq_len"):
+            assert getattr(stored, name) == record[name]
+        parts = [stored.device, *stored.kernels]
+        for part, fields in zip(parts, [record["device"], *record["kernels"]], strict=True):
+            assert fields.items() <= vars(part).items()
 
 
 def test_a_stored_plan_is_replayed_and_not_derived_again(monkeypatch):
@@ -118,8 +125,6 @@ def test_a_stored_plan_is_replayed_and_not_derived_again(monkeypatch):
         {"version": 2},
         {"schedule": "split_kv_0x4"},
         {"policy": "pin"},
-        {"scratch_bytes": 1},
-        {"grid": [1, 1]},
         {"kernels": []},
         {"max_rows": 0},
         {"shape": {"dtype": "nonsense"}},
@@ -129,6 +134,21 @@ def test_a_stored_plan_is_replayed_and_not_derived_again(monkeypatch):
 def test_a_damaged_record_is_refused(change):
     with pytest.raises(xsplit.ArgumentError, match="plan"):
         xsplit.Plan.from_json(json.dumps(json.loads(plan().to_json()) | change))
+
+
+@pytest.mark.parametrize(
+    "change", [{"scratch_bytes": 1}, {"grid": [1, 1]}, {"kernel": "x"}], ids=str
+)
+def test_a_record_of_other_launch_rules_opens_but_does_not_run(change):
+    record, (name,) = json.loads(plan().to_json()) | change, change
+    stored = xsplit.Plan.from_json(json.dumps(record))
+    assert json.loads(stored.to_json()) == record
+    for stale in (stored, stored.with_scratch(None)):
+        with pytest.raises(xsplit.BackendError, match=f"records {name}=.*make a new plan"):
+            traced(plan=stale)
+    del record[name]
+    with pytest.raises(xsplit.ArgumentError, match=f"{name}. is missing"):
+        xsplit.Plan.from_json(json.dumps(record))
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{}", "not json"])

@@ -71,17 +71,17 @@ class Plan:
     def with_scratch(self, scratch: Tensor | None) -> "Plan":
         """This plan on a caller's buffer. Calls on the result must not overlap."""
         made = replace(self, scratch=scratch)
-        object.__setattr__(made, "_json", self._json or self.to_json())
+        object.__setattr__(made, "_json", self.to_json())
         return made
 
     def to_json(self) -> str:
         """The record, without the scratch buffer."""
-        return _plan_json.dump(self)
+        return self._json or _plan_json.dump(self)
 
     @classmethod
     def from_json(cls, text: str) -> "Plan":
-        """Opens on any machine. A call raises if its device or kernels differ from the record."""
-        return _plan_json.load(cls, text).with_scratch(None)
+        """Opens on any machine. A call raises if it would not run as the record says."""
+        return _plan_json.load(cls, text)
 
     def _kernel_for(self, q_len: int) -> Kernel:
         return choose_kernel(self.kernels, self.shape, q_len, invariant=self.policy != "tuned")
@@ -180,4 +180,6 @@ def replay(plan: Plan, problem: Problem) -> Backend:
             f"the plan records {missing[0]}, which backend {plan.backend!r} does not have here; "
             "make a new plan"
         )
+    if plan._json and (differs := _plan_json.difference(plan)):
+        raise BackendError(f"the plan records {differs}; make a new plan")
     return backend

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _FORMAT = "xsplit.plan"
 _VERSION = 1
+_DERIVED = ("kernel", "grid", "scratch_bytes")  # by launch rules, which a release may change
 _SHAPES = {kind.operator: kind for kind in (GqaShape, MlaShape, SparseShape)}
 
 
@@ -49,6 +50,14 @@ def _record(plan: "Plan") -> dict[str, Any]:
 
 def dump(plan: "Plan") -> str:
     return json.dumps(_record(plan), indent=2)
+
+
+def difference(plan: "Plan") -> str | None:
+    """Where a plan's record and today's launch rules disagree."""
+    record, implied = json.loads(plan.to_json()), _record(plan)
+    differing = [name for name in _DERIVED if record[name] != implied[name]]
+    found = (f"{name}={record[name]}, where this xsplit has {implied[name]}" for name in differing)
+    return "; ".join(found) or None
 
 
 def _shape(record: dict[str, Any]) -> Shape:
@@ -84,9 +93,8 @@ def _build(kind: type["Plan"], record: dict[str, Any]) -> "Plan":
         keeps_promise = fixed or plan.policy != "per_token"
     if not keeps_promise:
         raise ValueError(f"schedule {schedule.label} breaks the promise of {plan.policy!r}")
-    for name in ("kernel", "grid", "scratch_bytes"):
-        if record[name] != (implied := _record(plan)[name]):
-            raise ValueError(f"its {name} is {record[name]}, but its other fields imply {implied}")
+    object.__setattr__(plan, "_json", json.dumps(record, indent=2))
+    difference(plan)  # raises if the derived fields are missing, or cannot be derived
     return plan
 
 
