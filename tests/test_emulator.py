@@ -110,19 +110,16 @@ class Planter:
         self._want = self._call.reference()
         self._check()
         self.program = driver.launched[0]
-        before = self.program.executions.copy()
-        self._check()
-        self._executions = self.program.executions - before
 
     def _check(self):
         assert_close(self._subject.launch(self._call, num_splits=1)[0], self._want)
 
     def hottest(self, pattern):
         """The instructions that match and that the call runs most often."""
-        found = find(self.program.code, pattern)
-        most = max(self._executions[found])
+        found, executions = find(self.program.code, pattern), self.program.executions
+        most = max(executions[found])
         assert most
-        return [index for index in found if self._executions[index] == most]
+        return [index for index in found if executions[index] == most]
 
     def run_with(self, code):
         self._driver.substitutes[self.program] = Program(code)

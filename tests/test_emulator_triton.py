@@ -41,8 +41,7 @@ def test_gate_case(emulate, no_jit, target, case):
 
 @pytest.mark.parametrize(("target", "variant"), split_variants("triton"))
 def test_every_variant_splits_and_matches_the_reference(emulate, no_jit, target, variant):
-    emulate(target)
-    check_variant(variant)
+    check_variant(emulate(target), variant)
 
 
 @every_target

@@ -55,8 +55,7 @@ def test_invariance(emulate, target, case):
 
 @pytest.mark.parametrize(("target", "variant"), split_variants("hip"))
 def test_every_variant_splits_and_matches_the_reference(emulate, target, variant):
-    emulate(target)
-    check_variant(variant)
+    check_variant(emulate(target), variant)
 
 
 @every_target

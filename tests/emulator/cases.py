@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from xsplit import _wheels
 from xsplit._gate import Dense, Mla, Sparse, Subject, all_cases, assert_close
 from xsplit._spec.targets import NAMED_DEVICES, TARGETS
 from xsplit._spec.variants import variants
@@ -41,7 +42,12 @@ def spec_for(variant, lens):
     dtype = getattr(torch, key.dtype)
     if key.operator == "decode":
         kv_dtype = getattr(torch, key.cache)
-        return Dense(lens, 2 * heads, 2, key.head_dim, dtype=dtype, kv_dtype=kv_dtype)
+        spec = Dense(lens, 2 * heads, 2, key.head_dim, dtype=dtype, kv_dtype=kv_dtype)
+        if variant.defines.get("biased"):
+            return replace(spec, bias_extent=300, alibi=True)
+        if variant.defines.get("tree"):
+            return replace(spec, q_heads=2 * (heads // 4), q_len=4, tree=True)
+        return spec
     if key.operator == "mla_decode":
         return Mla(lens, heads, dtype=dtype)
     format = "plain" if key.cache == key.dtype else key.cache
@@ -57,10 +63,11 @@ def split_variants(backend):
     ]
 
 
-def check_variant(variant):
+def check_variant(driver, variant):
     """Holds it to the reference, on a long request and a short one."""
     call = spec_for(variant, (555, 9)).build(CPU)
     result, record = Subject(variant.backend, CPU).launch(call, num_splits=3)
-    assert record.kernel == variant.name
+    wheel = _wheels.find(driver.facts.arch, variant.backend)
+    assert driver.launched[0] is wheel.load(driver, variant.backend, variant.name).handle
     assert record.splits()[0] == 3
     assert_close(result, call.reference(), call.tolerance)

@@ -41,10 +41,9 @@ def main_loop(emulated, variant, fp8="e4m3fn"):
             spec = replace(spec, extra=None, skipped=0.0, fp8=formats)
         call = spec.build(CPU)
         call["q"].zero_()
-        before = {program: program.executions.copy() for program in set(emulated.launched)}
         Subject("hip", CPU).launch(call, num_splits=1)
         program = emulated.launched[-1]
-        counts.append(program.executions - before.get(program, 0))
+        counts.append(program.executions)
     kibibytes = spec.size / 2 * call.checked()[0].shape.key_bytes / KIB
     loop = Counter()
     for instruction, short, long in zip(program.code.instructions, *counts, strict=True):

@@ -75,7 +75,7 @@ def _region(array):
 
 
 class Program:
-    """A code object, ready to run. `executions` counts the waves that have run each instruction."""
+    """A code object, ready to run. `executions` counts each instruction in its latest run."""
 
     def __init__(self, code):
         self.code = code
@@ -104,6 +104,7 @@ class Program:
         code = self.code
         if not all(grid) or threads > code.max_threads:
             raise Fault(f"cannot launch {grid} blocks of {threads} threads")
+        self.executions = np.zeros_like(self.executions)
         segment = self._segment(arguments, grid, threads)
         regions = [*regions, _region(segment), _region(self._memory)]
         launch = _Launch(
