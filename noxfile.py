@@ -1,6 +1,7 @@
 """Each session installs what it needs and runs plain commands.
 
-With `--no-venv` nothing is installed, and the commands run in the current environment.
+With `--no-venv` nothing is installed, and the commands run in the current environment. An AMD GPU
+needs that, with ROCm's build of torch and hip-python.
 """
 
 import os
@@ -14,7 +15,8 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 # Run as a script, since importing xsplit would need torch.
 _TABLES = runpy.run_path(str(ROOT / "python" / "xsplit" / "_spec" / "targets.py"))
 SHIPPED = [target for target in _TABLES["TARGETS"].values() if target.shipped]
-_DEVICE_CODE = ("*.cu", "*.cuh", "*.hip", "*.h", "*.hpp")
+_CONSTRAINTS = ROOT / ".ci" / "constraints.txt"
+_NATIVE = (".cu", ".cuh", ".hip", ".h", ".cpp")
 _PRINT_ARCH = """
 import torch, xsplit._drivers
 print(torch.cuda.is_available() and xsplit._drivers.gpu_facts(0).arch)
@@ -25,13 +27,19 @@ nox.options.reuse_venv = "yes"
 
 
 def _install(session: nox.Session, *groups: str, core: bool = True) -> None:
-    if session.venv_backend != "none":
-        session.install(*nox.project.dependency_groups(PROJECT, *groups))
-        if core:
-            session.install("--no-build-isolation", "--editable", ".")
-    elif core:
+    """With `core`, the checkout's xsplit can be imported too."""
+    if core:
         paths = [str(ROOT / "python"), os.environ.get("PYTHONPATH")]
         session.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if session.venv_backend == "none":
+        return
+    pins = _CONSTRAINTS.read_text().splitlines()
+    if core and not Path(session.bin, "torchrun").exists():
+        # Alone, since GPU builds of torch ask for another Triton than the pinned one.
+        session.install(*(pin for pin in pins if pin.startswith(("torch", "numpy"))))
+    session.install(
+        f"--constraint={_CONSTRAINTS}", *nox.project.dependency_groups(PROJECT, *groups)
+    )
 
 
 def _kernels_for_this_gpu(session: nox.Session) -> list[str]:
@@ -46,8 +54,6 @@ def _kernels_for_this_gpu(session: nox.Session) -> list[str]:
     except nox.command.CommandFailed:
         session.warn(f"{target.wheel} could not be built; going on without it.")
         return []
-    if target.backend == "hip" and session.venv_backend != "none":
-        session.install("hip-python")
     return [f"--kernels={ROOT / 'build' / target.name / 'kernels'}"]
 
 
@@ -74,7 +80,7 @@ def demo(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run every test. `-- -m "not slow"` is the two-minute subset."""
-    _install(session, "test", "perf")
+    _install(session, "dev")
     kernels = _kernels_for_this_gpu(session)
     session.run("python", "-m", "pytest", "-n2", *kernels, *session.posargs)
 
@@ -82,12 +88,14 @@ def tests(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Run ruff, mypy and clang-format."""
-    _install(session, "build", "lint")
+    _install(session, "dev")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
-    sources = sorted(str(p) for pattern in _DEVICE_CODE for p in (ROOT / "kernels").rglob(pattern))
-    session.run("clang-format", "--dry-run", "--Werror", *sources)
+    folders = (ROOT / "kernels", ROOT / "tests")
+    sources = [path for folder in folders for path in folder.rglob("*") if path.suffix in _NATIVE]
+    session.log(f"clang-format on {len(sources)} files")
+    session.run("clang-format", "--dry-run", "--Werror", *sorted(sources), log=False)
 
 
 @nox.session

@@ -37,7 +37,7 @@ def test_example(name):
 @pytest.mark.parametrize("name", ON_ANY_DEVICE)
 def test_example_on_a_gpu(name):
     torch.compiler.reset()
-    results, calls = check_example(name, "cuda", "cuda")
+    results, calls = check_example(name, "hip" if torch.version.hip else "cuda", "cuda")
     replays_graphs = name in ("compiled", "continuous_batching")
     assert calls < results if replays_graphs else calls == results
 

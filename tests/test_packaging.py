@@ -137,3 +137,7 @@ def test_a_planted_excess_fails_the_build(planted, complaint, tmp_path, require_
     with pytest.raises(BuildError, match=complaint):
         objects.compile_one(target, variant, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_workflow_builds_every_wheel():
+    assert f"target: [{', '.join(SHIPPED)}]" in (ROOT / ".github/workflows/wheels.yml").read_text()
