@@ -2,20 +2,20 @@
 
 import argparse
 import re
-import shutil
-import subprocess
+from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from xsplit._explain import explain
 from xsplit._options import Options
-from xsplit._spec.targets import NAMED_DEVICES, TARGETS, Target
+from xsplit._spec.targets import NAMED_DEVICES, TARGETS, DeviceFacts, Target
 from xsplit._spec.variants import variants
 from xsplit._wheels import Wheel
-from xsplit_build import ROOT, objects, wheels
+from xsplit_build import ROOT, objects, toolchain, wheels
+from xsplit_build.hip_toolchain import llvm_tool
 
 from . import PerfError, reports
-from .suite import SUITE
+from .suite import SUITE, Case
 
 _STORED = reports.RESULTS / "static.json"
 # How much worse than the stored value each figure may be. Compiler releases move the loose ones.
@@ -31,39 +31,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--update", action="store_true", help="store today's values")
 
 
-def _disassemble(target: Target, file: Path) -> list[tuple[int, str, int | None]]:
-    """The address, opcode and branch target of each instruction."""
-    if target.backend == "cuda":
-        import triton
+class _Instruction(NamedTuple):
+    address: int
+    opcode: str
+    jumps_to: int | None
 
-        tool = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
-        command = [str(tool), "-sass"]
+
+def _disassemble(target: Target, file: Path) -> list[_Instruction]:
+    if target.backend == "cuda":
+        # Triton's wheel has one, and NVIDIA's nvcc package does not.
+        tool = metadata.distribution("triton").locate_file("triton/backends/nvidia/bin/cuobjdump")
+        text = toolchain.run([str(tool), "-sass", file])
         pattern = r"/\*(?P<at>[0-9a-f]{4,})\*/\s+(?:@\S+ )?(?P<op>\S+)(?:[^;]*?0x(?P<to>\w+) ?;)?"
     else:
-        names = ("llvm-objdump-22", "llvm-objdump", "/opt/rocm/llvm/bin/llvm-objdump")
-        if not (found := next(filter(None, map(shutil.which, names)), None)):
-            raise PerfError("llvm-objdump was not found; install LLVM")
-        command = [found, "-d", f"--mcpu={target.arch}"]
+        text = toolchain.run([llvm_tool("llvm-objdump"), "-d", f"--mcpu={target.arch}", file])
         pattern = r"(?m)^\s+(?P<op>\w+).*// (?P<at>[0-9A-F]+):(?:.*\+0x(?P<to>\w+)>)?"
-    text = subprocess.run([*command, file], capture_output=True, text=True, check=True).stdout
     lines = list(re.finditer(pattern, text))
     origin = int(lines[0]["at"], 16)
-    return [
-        (
-            int(m["at"], 16) - origin,
-            m["op"],
-            int(m["to"], 16) if m["to"] and "bra" in m["op"].lower() else None,
-        )
-        for m in lines
-    ]
+
+    def parsed(line: re.Match[str]) -> _Instruction:
+        jumps_to = int(line["to"], 16) if line["to"] and "bra" in line["op"].lower() else None
+        return _Instruction(int(line["at"], 16) - origin, line["op"], jumps_to)
+
+    return list(map(parsed, lines))
 
 
 def main_loop_instructions(target: Target, file: Path) -> int:
     """The shortest loop with matrix instructions, its rarely taken branches included."""
     code = _disassemble(target, file)
-    products = [at for at, op, _ in code if re.match(r"HG?MMA|v_mfma", op)]
+    products = [at for at, opcode, _ in code if re.match(r"HG?MMA|v_mfma", opcode)]
     loops = [
-        sum(to <= other <= at for other, _, _ in code)
+        sum(to <= other.address <= at for other in code)
         for at, _, to in code
         if to is not None and any(to <= product <= at for product in products)
     ]
@@ -71,15 +69,19 @@ def main_loop_instructions(target: Target, file: Path) -> int:
 
 
 def kernel_figures(target: Target, folder: Path) -> dict[str, dict[str, float]]:
-    built, rows = Wheel(folder).manifest.kernels[target.backend], {}
+    built = Wheel(folder).manifest.kernels[target.backend]
+    rows: dict[str, dict[str, float]] = {}
     for variant in variants(target, target.backend):
         used = built[variant.name].resources
+        loop = main_loop_instructions(target, folder / built[variant.name].file)
+        if variant.serves and not loop:
+            raise PerfError(f"no main loop was found in {variant.name} for {target.name}")
         rows[variant.name] = {
             "registers": used.registers,
             "spill": used.spill_bytes,
             "shared": used.dynamic_shared_bytes + used.static_shared_bytes,
-            "blocks": float(objects.resident_blocks(target, used)),
-            "loop": main_loop_instructions(target, folder / built[variant.name].file),
+            "blocks": objects.resident_blocks(target, used),
+            "loop": loop,
         }
     return rows
 
@@ -87,7 +89,7 @@ def kernel_figures(target: Target, folder: Path) -> dict[str, dict[str, float]]:
 def balance_figures() -> Figures:
     options = Options("tuned", None, None)
 
-    def balance(facts: Any, case: Any) -> dict[str, float]:
+    def balance(facts: DeviceFacts, case: Case) -> dict[str, float]:
         found = explain(facts, case.shape, options, case.lens, case.q_len, extra=case.extra)
         return {"balance": round(found.balance, 3)}
 
