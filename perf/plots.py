@@ -6,13 +6,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from . import model, studies, summary
+from . import model, rivals, studies, summary
 from .isolation import Record
 from .suite import QWEN3, SUITE
 from .summary import FLOOR, OURS, PINNED, TRITON
 
 _BLUE, _RED, _GREY = "#0b5cad", "#c62828", "#666666"
-_OTHERS = ("#e69f00", "#009e73", "#cc79a7", "#8c564b", "#56b4e9", "#7b52ab", "#a6a600", "#333333")
+_OTHERS = ("#e69f00", "#009e73", "#7b52ab", "#a6a600", "#56b4e9", "#cc79a7", "#8c564b", "#333333")
 _OWN_STYLES: dict[str, Record] = {
     OURS: {"color": _BLUE, "linewidth": 2.6, "marker": "o", "zorder": 3},
     FLOOR: {"color": _GREY, "linestyle": "--"},
@@ -36,9 +36,10 @@ def _short(count: float) -> str:
     return f"{count / 1024:g}K" if count >= 1024 else f"{count:g}"
 
 
-def _draw(axes: Axes, curves: Curves, names: list[str]) -> None:
-    """On a logarithmic x axis. `names` fixes the colours across panels."""
-    others = [name for name in names if name not in _OWN_STYLES]
+def _draw(axes: Axes, curves: Curves) -> None:
+    """On a logarithmic x axis. A rival has one colour in every picture."""
+    others = sorted(rivals.NAMES) if rivals.NAMES & curves.keys() else []
+    others += [name for name in curves if name not in (*others, *_OWN_STYLES)]
     for name, points in curves.items():
         style = _OWN_STYLES.get(name)
         if style is None:
@@ -66,7 +67,7 @@ def context(survey: Record) -> Figure:
                     curves[name][case.lens[0]] = us
     figure = _figure(4.4)
     axes = figure.subplots()
-    _draw(axes, curves, list(curves))
+    _draw(axes, curves)
     _logarithmic_y(axes)
     title = f"One request, {QWEN3.q_heads} query and {QWEN3.kv_heads} KV heads, {survey['device']}"
     _dress(axes, title, "context (tokens)", "microseconds a call (lower is better)")
@@ -102,7 +103,7 @@ def split_sweep(report: Record) -> Figure:
     figure = _figure(4.2)
     panels = figure.subplots(1, max(1, len(families)), sharey=True, squeeze=False)[0]
     for axes, (family, curves) in zip(panels, families.items(), strict=False):
-        _draw(axes, curves, list(curves))
+        _draw(axes, curves)
         _logarithmic_y(axes)
         powers = [n for n in studies.COUNTS if n.bit_count() == 1]
         axes.set_xticks(powers, map(str, powers))
@@ -118,11 +119,10 @@ def model_steps(report: Record) -> Figure:
     for step in report["cases"].values():
         for name, speed in model.speeds(step).items():
             batches[step["batch"]][name][step["context"]] = speed
-    names = list(dict.fromkeys(name for curves in batches.values() for name in curves))
     figure = _figure(4.2)
     panels = figure.subplots(1, max(1, len(batches)), squeeze=False)[0]
     for axes, (batch, curves) in zip(panels, batches.items(), strict=False):
-        _draw(axes, curves, names)
+        _draw(axes, curves)
         axes.set_ylim(bottom=0)
         _dress(axes, f"Batch {batch}, {report['device']}", "context (tokens)", "")
     panels[0].set_ylabel("tokens a second (higher is better)")
