@@ -1,6 +1,7 @@
 """The argument struct as Triton sees it, and the reads whose type a flag decides."""
 
 from collections import namedtuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,6 +12,17 @@ FIELDS = abi.POINTERS + abi.SCALARS
 # Every pointer is to bytes, so that one variant serves tensors of either width, or none.
 Args = namedtuple("Args", [field.name for field in FIELDS])  # type: ignore[misc]
 _FLAG_MASKS = {name: 1 << bit for bit, name in enumerate(abi.FLAGS)}
+
+
+class Rows(NamedTuple):
+    """Some (query, head) pairs of one request and one KV head."""
+
+    origin: tl.tensor  # the request's place on the first axis of q
+    kv_head: tl.tensor
+    query: tl.tensor  # within the request
+    token: tl.tensor
+    head: tl.tensor
+    live: tl.tensor
 
 
 @triton.constexpr_function
@@ -74,20 +86,19 @@ def load_float(
 
 
 @triton.jit
-def load_scale(address: tl.tensor, index: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return tl.load(address.to(tl.pointer_type(tl.float32)) + index, live & given(address), 1.0)
+def load_scale(address: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.load(address.to(tl.pointer_type(tl.float32)) + index, given(address), 1.0)
 
 
 @triton.jit
 def row_offset(
     args: Args,
-    token: tl.tensor,
-    head: tl.tensor,
+    rows: Rows,
     batch_stride: tl.tensor,
     token_stride: tl.tensor,
     head_stride: tl.tensor,
 ) -> tl.tensor:
-    """Where a row of q, out or rel_bias begins, in elements."""
-    request = token // args.batch_tokens
-    query = token - request * args.batch_tokens
-    return request * batch_stride + query * token_stride + head * head_stride
+    """Where rows of q, out or rel_bias begin, in elements."""
+    # Ragged queries have no axis for requests: their tokens lie along the first.
+    query_stride = tl.where(given(args.cu_seqlens_q), batch_stride, token_stride)
+    return rows.origin * batch_stride + rows.query * query_stride + rows.head * head_stride

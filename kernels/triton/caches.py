@@ -6,9 +6,9 @@ A step past the split's end reads nothing. A latent cache has no values apart fr
 import triton
 import triton.language as tl
 
-from .args import Args, given, has, load_words
-from .formats import load_packed, load_slabs
-from .rows import Rows, draft_allows
+from .args import Args, Rows, given, has, load_words
+from .formats import load_keys, load_packed, load_values
+from .rows import draft_allows
 from .schedule import Request, Split
 
 
@@ -67,13 +67,13 @@ def _fetch_paged(
     size: tl.constexpr = 1 if cfg.fp8 else 2
     k = args.k + kv_head * args.k_head_stride * size
     k += page * (args.k_page_stride * size) + within * (args.k_token_stride * size)
-    key_slabs = load_slabs(k, live, cfg.head_dim, cfg)
+    key_slabs = load_keys(k, live, cfg)
     if cfg.latent:
         return key_slabs, ()
     else:
         v = args.v + kv_head * args.v_head_stride * size
         v += page * (args.v_page_stride * size) + within * (args.v_token_stride * size)
-        return key_slabs, load_slabs(v, live, cfg.value_dim, cfg)
+        return key_slabs, load_values(v, live, cfg)
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def _fetch_listed(
         fnuz = tl.where(main, has(args, "main_fnuz"), has(args, "extra_fnuz"))
         return load_packed(start, within, page_size, token_stride, live, fnuz, cfg)
     else:
-        return load_slabs(start + within * token_stride, live, cfg.head_dim, cfg)
+        return load_keys(start + within * token_stride, live, cfg)
 
 
 @triton.jit
@@ -100,7 +100,6 @@ def fetch(
     args: Args,
     request: Request,
     rows: Rows,
-    kv_head: tl.tensor,
     split: Split,
     step: tl.tensor,
     located: tl.tuple,
@@ -120,5 +119,5 @@ def fetch(
             if first_key + cfg.tile > request.end - request.q_len:
                 allowed = draft_allows(args, request, rows, first_key, cfg)
                 live &= tl.max(allowed.to(tl.int32), 1) != 0
-        keys, values = _fetch_paged(args, request, kv_head, entries, located[0], live, cfg)
+        keys, values = _fetch_paged(args, request, rows.kv_head, entries, located[0], live, cfg)
         return keys, values, live

@@ -150,7 +150,7 @@ def build(target: Target, variant: Variant) -> tuple[bytes, Resources]:
 
 
 def jit(target: Target, variant: Variant) -> tuple[bytes, str, int]:
-    """A code object, its entry and its shared memory. Stages give way to fit; they change no bit."""
+    """A code object, its entry and shared memory. Stages give way to fit; they change no bit."""
     for stages in range(constants_of(variant).stages, 0, -1):
         kernel = _compile(target, variant, stages, _register_caps(target, variant)[0])
         if kernel.metadata.shared <= target.block_shared_bytes:

@@ -27,6 +27,13 @@ _E4M3_TO_BFLOAT16 = tl.constexpr(
     )
     + "}"
 )
+# Two 16-bit words at a time. `{}` selects their low bytes or their high ones.
+_E4M3_OF_PAIRS = (
+    "{{ .reg .b32 picked; .reg .b16 pair, rest; prmt.b32 picked, $1, 0, {};"
+    "mov.b32 {{pair, rest}}, picked; cvt.rn.f16x2.e4m3x2 $0, pair; }}"
+)
+_LOW_E4M3 = tl.constexpr(_E4M3_OF_PAIRS.format("0x20"))
+_HIGH_E4M3 = tl.constexpr(_E4M3_OF_PAIRS.format("0x31"))
 
 
 @triton.jit
@@ -57,7 +64,7 @@ def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def e4m3_to_float16(byte: tl.tensor, fnuz: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+def _e4m3_to_float16(byte: tl.tensor, fnuz: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Exact for every int8 `byte`. A GPU's own conversion knows one of the two formats at most."""
     if cfg.has_e4m3fn and not cfg.fnuz:
         return byte.to(tl.float8e4nv, bitcast=True).to(tl.float16)
@@ -68,6 +75,26 @@ def e4m3_to_float16(byte: tl.tensor, fnuz: tl.tensor, cfg: tl.constexpr) -> tl.t
         nan_bits = tl.where(fnuz, -0x8000, 0x3F80).to(tl.int16)
         bits = tl.where((bits & nan_mask) == nan_bits, 0x7FFF, bits)
         return bits.to(tl.float16, bitcast=True) * tl.where(fnuz, 128.0, 256.0).to(tl.float16)
+
+
+@triton.jit
+def fp8_to_float16(byte: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    if cfg.cache == "float8_e5m2":
+        return (byte.to(tl.int16) << 8).to(tl.float16, bitcast=True)
+    else:
+        return _e4m3_to_float16(byte, cfg.cache == "float8_e4m3fnuz", cfg)
+
+
+@triton.jit
+def fp8_pairs_to_float16(pairs: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """The low bytes of int16 `pairs`, and the high ones."""
+    if cfg.has_e4m3fn:
+        return (
+            tl.inline_asm_elementwise(_LOW_E4M3, "=r,r", [pairs], tl.float16, True, pack=2),
+            tl.inline_asm_elementwise(_HIGH_E4M3, "=r,r", [pairs], tl.float16, True, pack=2),
+        )
+    else:
+        return fp8_to_float16(pairs.to(tl.int8), cfg), fp8_to_float16((pairs >> 8).to(tl.int8), cfg)
 
 
 @triton.jit
@@ -84,7 +111,7 @@ def scale_e4m3(byte: tl.tensor, scale: tl.tensor, fnuz: tl.tensor, cfg: tl.const
         else:
             return tl.fma(value, high, value * (scale - high.to(tl.float32)).to(tl.bfloat16))
     else:
-        return narrow(e4m3_to_float16(byte, fnuz, cfg).to(tl.float32) * scale, tl.bfloat16)
+        return narrow(_e4m3_to_float16(byte, fnuz, cfg).to(tl.float32) * scale, tl.bfloat16)
 
 
 @triton.jit

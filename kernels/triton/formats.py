@@ -1,14 +1,14 @@
 """Reads a tile's tokens from the bytes of each cache format, as 16-bit floats.
 
-Keys and values are tuples of slabs, `[keys, SLAB]` each. Slabs cover any width with shapes that are
-powers of two, and a thread's few row addresses serve all of them. Keys that are not `live` are
-never read, and count as zeros.
+Keys are a tuple of slabs `[keys, SLAB]`, and values one of slabs `[SLAB, keys]`. Slabs cover any
+width with shapes that are powers of two, and a thread's few row addresses serve all of them. Keys
+that are not `live` are never read, and count as zeros.
 """
 
 import triton
 import triton.language as tl
 
-from .device import SLAB, e4m3_to_float16, narrow, scale_e4m3
+from .device import SLAB, fp8_pairs_to_float16, fp8_to_float16, narrow, scale_e4m3
 
 _V4_TOKEN_BYTES = tl.constexpr(576)
 _V4_EXPONENT_BYTES = tl.constexpr(8)
@@ -22,20 +22,16 @@ def _touched(slab: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_slabs(
-    address: tl.tensor, live: tl.tensor, width: tl.constexpr, cfg: tl.constexpr
-) -> tl.tuple:
-    """The `width` dims at each address of a cache that is not packed. fp8 becomes float16."""
+def load_keys(address: tl.tensor, live: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """The key at each address of a cache that is not packed. fp8 becomes float16."""
     dtype: tl.constexpr = tl.int8 if cfg.fp8 else tl.bfloat16 if cfg.bfloat16 else tl.float16
     source = address.to(tl.pointer_type(dtype))[:, None]
     slabs = ()
-    for first in tl.static_range(0, width, SLAB):
+    for first in tl.static_range(0, cfg.head_dim, SLAB):
         dims = first + tl.arange(0, SLAB)[None, :]
-        slab = tl.load(source + dims, live[:, None] & (dims < width), 0.0)
-        if cfg.cache == "float8_e5m2":
-            slab = (slab.to(tl.int16) << 8).to(tl.float16, bitcast=True)
-        elif cfg.fp8:
-            slab = e4m3_to_float16(slab, cfg.cache == "float8_e4m3fnuz", cfg)
+        slab = tl.load(source + dims, live[:, None] & (dims < cfg.head_dim), 0.0)
+        if cfg.fp8:
+            slab = fp8_to_float16(slab, cfg)
         elif cfg.lags:
             slab = _touched(slab)
         slabs += (slab,)
@@ -46,7 +42,7 @@ def load_slabs(
 def _load_wide(
     address: tl.tensor, live: tl.tensor, dtype: tl.constexpr, index: tl.tensor, cfg: tl.constexpr
 ) -> tl.tensor:
-    """Values of 2 or 4 bytes from a packed cache, which may begin at any byte."""
+    """Values of 2 or 4 bytes from a cache of bytes, which may begin at any byte."""
     if cfg.unaligned:
         size: tl.constexpr = dtype.primitive_bitwidth // 8
         first = address.to(tl.pointer_type(tl.uint8)) + size * index
@@ -57,6 +53,27 @@ def _load_wide(
         return value.to(dtype, bitcast=True)
     else:
         return tl.load(address.to(tl.pointer_type(dtype)) + index, live, 0.0)
+
+
+@triton.jit
+def load_values(address: tl.tensor, live: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """Triton pipelines no load that is transposed afterwards, so these are read transposed.
+
+    Hardware transposes 16-bit words. fp8 is read as such, which gives a slab of even dims and then
+    one of odd dims.
+    """
+    dtype: tl.constexpr = tl.bfloat16 if cfg.bfloat16 else tl.float16
+    words: tl.constexpr = cfg.value_dim // 2 if cfg.fp8 else cfg.value_dim
+    slabs = ()
+    for first in tl.static_range(0, words, SLAB):
+        index = first + tl.arange(0, SLAB)[:, None]
+        inside = live[None, :] & (index < words)
+        if cfg.fp8:
+            pairs = _load_wide(address[None, :], inside, tl.int16, index, cfg)
+            slabs += fp8_pairs_to_float16(pairs, cfg)
+        else:
+            slabs += (tl.load(address.to(tl.pointer_type(dtype))[None, :] + index, inside, 0.0),)
+    return slabs
 
 
 @triton.jit

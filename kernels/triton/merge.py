@@ -6,7 +6,7 @@ A block holds `cfg.dims` dims of one head, and reads `cfg.ways` of their splits 
 import triton
 import triton.language as tl
 
-from .args import Args, clamp, given, has, load_index
+from .args import Args, Rows, clamp, given, has, load_index
 from .device import NEG_INF, wait_for_inputs
 from .results import finish, finite_or_zero, partial_of, record_of
 from .schedule import POSITIONAL
@@ -58,7 +58,7 @@ def xsplit_merge(args: Args, cfg: tl.constexpr) -> None:
     head_blocks = tl.cdiv(args.value_dim, cfg.dims)
     head = tl.program_id(0) // head_blocks
     first_dim = (tl.program_id(0) - head * head_blocks) * cfg.dims
-    row = tl.zeros([1], tl.int32)
+    kv_head, row = head // args.group, tl.zeros([1], tl.int32)
     wait_for_inputs(cfg)
     token = tl.program_id(1)
     while token < args.tokens:
@@ -68,5 +68,8 @@ def xsplit_merge(args: Args, cfg: tl.constexpr) -> None:
         count = tl.where(_has_owner(args, token), tl.maximum(count, 0), 0)
         if count != 1:
             out, lse = _merge_splits(args, token, head, first_dim, first, first + count, cfg)
-            finish(args, (out,), lse, row + token, row + head, row == 0, first_dim)
+            origin = token // args.batch_tokens
+            query = token - origin * args.batch_tokens
+            rows = Rows(origin, kv_head, row + query, row + token, row + head, row == 0)
+            finish(args, rows, (out,), lse, first_dim)
         token += tl.num_programs(1)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .args import Args, given, has, load_float, load_scale, row_offset
+from .args import Args, Rows, given, has, load_float, load_scale, row_offset
 from .device import LN_2, LOG2_E, NEG_INF, narrow
 
 
@@ -30,31 +30,24 @@ def finite_or_zero(top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finish(
-    args: Args,
-    out: tl.tuple,
-    lse: tl.tensor,
-    token: tl.tensor,
-    head: tl.tensor,
-    live: tl.tensor,
-    first_dim: tl.tensor,
-) -> None:
+def finish(args: Args, rows: Rows, out: tl.tuple, lse: tl.tensor, first_dim: tl.tensor) -> None:
     """Adds the sink, applies v_scale and stores. `lse` is base 2.
 
     `out` is normalised: slabs `[rows, dims]` that lie side by side from `first_dim` on.
     Both kernels end here, so a lone split gives the bits that merging it with empty ones gives.
     """
+    head, live = rows.head, rows.live
     has_sink = live & given(args.sinks)
     sink = load_float(args, args.sinks, has(args, "sinks_float32"), head, has_sink)
     sink = tl.where(has_sink, sink, NEG_INF)
-    v_scale = load_scale(args.v_scales, head // args.group * args.v_scale_stride, live)
+    v_scale = load_scale(args.v_scales, rows.kv_head * args.v_scale_stride)
     top = finite_or_zero(tl.maximum(lse, sink * LOG2_E))
     weight = tl.exp2(lse - top)
     total = weight + tl.exp2(sink * LOG2_E - top)
     empty = lse == NEG_INF
     factor = weight / total * (v_scale * args.v_scale)
     offset = row_offset(
-        args, token, head, args.out_batch_stride, args.out_token_stride, args.out_head_stride
+        args, rows, args.out_batch_stride, args.out_token_stride, args.out_head_stride
     )
     target = args.out.to(tl.pointer_type(tl.int16)) + offset[:, None]
     width: tl.constexpr = out[0].shape[1]
@@ -69,7 +62,7 @@ def finish(
         dims = first_dim + (tl.arange(0, width) + slab * width)[None, :]
         tl.store(target + dims, bits, live[:, None] & (dims < args.value_dim))
     tl.store(
-        args.lse.to(tl.pointer_type(tl.float32)) + token.to(tl.int64) * args.q_heads + head,
+        args.lse.to(tl.pointer_type(tl.float32)) + rows.token.to(tl.int64) * args.q_heads + head,
         tl.where(empty, sink, (top + tl.log2(total)) * LN_2),
         live & (first_dim == 0) & given(args.lse),
     )

@@ -3,31 +3,25 @@
 Logits are `[keys, rows]`. With keys on the matrix unit's long axis, few rows waste little of it.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-from .args import Args, given, has, load_float, load_scale, row_offset, widen
+from .args import Args, Rows, given, has, load_float, load_scale, row_offset, widen
 from .device import LN_2, LOG2_E, SLAB, tanh
 from .schedule import Request
-
-
-class Rows(NamedTuple):
-    query: tl.tensor  # within the request
-    token: tl.tensor
-    head: tl.tensor
-    live: tl.tensor
 
 
 @triton.jit
 def rows_of(
     args: Args, request: Request, kv_head: tl.tensor, first_row: tl.tensor, cfg: tl.constexpr
 ) -> Rows:
-    row = first_row + tl.arange(0, cfg.rows)
-    query = row // args.group
-    head = kv_head * args.group + (row - query * args.group)
-    return Rows(query, request.first_token + query, head, query < request.q_len)
+    first_query = first_row // args.group
+    row = first_row - first_query * args.group + tl.arange(0, cfg.rows)
+    # A quotient this small is exact in float32, at a tenth of the instructions.
+    later = ((row + 0.5) * (1.0 / args.group)).to(tl.int32)
+    query, head = first_query + later, (kv_head - later) * args.group + row
+    origin = tl.where(given(args.cu_seqlens_q), request.first_token, request.index)
+    return Rows(origin, kv_head, query, request.first_token + query, head, query < request.q_len)
 
 
 @triton.jit
@@ -46,18 +40,16 @@ def _fit_float16(args: Args, q: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def load_q(args: Args, rows: Rows, kv_head: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+def load_q(args: Args, rows: Rows, cfg: tl.constexpr) -> tl.tuple:
     """Slabs `[rows, SLAB]`, and what turns each row's products into base-2 logits."""
-    offset = row_offset(
-        args, rows.token, rows.head, args.q_batch_stride, args.q_token_stride, args.q_head_stride
-    )
+    offset = row_offset(args, rows, args.q_batch_stride, args.q_token_stride, args.q_head_stride)
     dtype: tl.constexpr = tl.int16 if cfg.fp8 else tl.bfloat16 if cfg.bfloat16 else tl.float16
     source = args.q.to(tl.pointer_type(dtype)) + offset[:, None]
     q = ()
     for slab in tl.static_range(cfg.key_slabs):
         dims = slab * SLAB + tl.arange(0, SLAB)[None, :]
         q += (tl.load(source + dims, rows.live[:, None] & (dims < cfg.head_dim), 0.0),)
-    k_scale = load_scale(args.k_scales, kv_head * args.k_scale_stride, kv_head >= 0)
+    k_scale = load_scale(args.k_scales, rows.kv_head * args.k_scale_stride)
     scale = tl.zeros([cfg.rows], tl.float32) + args.scale * k_scale * LOG2_E
     if cfg.fp8:
         # fp8 widens most cheaply to float16, so the queries follow it there.
@@ -115,9 +107,8 @@ def load_bias(
     bias = -slopes[:, None] * tl.abs(distance).to(tl.float32)
     if first_distance - cfg.tile < args.bias_extent:
         offset = row_offset(
-            args, rows.token, rows.head,
-            args.bias_batch_stride, args.bias_token_stride, args.bias_head_stride,
-        )  # fmt: skip
+            args, rows, args.bias_batch_stride, args.bias_token_stride, args.bias_head_stride
+        )
         near = (distance >= 0) & (distance < args.bias_extent) & rows.live[:, None]
         wide = has(args, "rel_bias_float32")
         bias += load_float(args, args.rel_bias, wide, offset[:, None] + distance, near)

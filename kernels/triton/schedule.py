@@ -39,7 +39,6 @@ class Share(NamedTuple):
 
     first: tl.tensor
     stop: tl.tensor
-    step: tl.tensor
     before: tl.tensor  # tiles of the first request that earlier teams have
     after: tl.tensor  # tiles of the last request that later teams have
     first_team: tl.tensor  # where the first request begins
@@ -139,46 +138,65 @@ def read_request(args: Args, index: tl.tensor, cfg: tl.constexpr) -> Request:
 
 
 @triton.jit
-def _requests_between(
-    args: Args, begin: tl.tensor, end: tl.tensor, total: tl.tensor, cfg: tl.constexpr
-) -> tl.tuple:
+def _requests_between(args: Args, begin: tl.tensor, end: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """The range of requests that touch a part of the line, and where that range lies on it."""
-    first, stop, low, high = args.batch * 0, args.batch, total * 0, total
-    if args.batch > 1:
-        stop, high = first, low
-        for base in range(0, args.batch, _SCAN):
-            costs = read_request(args, base + tl.arange(0, _SCAN), cfg).cost
-            ends = high + tl.cumsum(costs, 0)
-            # Requests count in the high word, and their tiles in the low one.
-            counts = tl.where(costs > 0, costs.to(tl.int64) + 2**32, 0)
-            ended = tl.sum(tl.where(ends <= begin, counts, 0))
-            begun = tl.sum(tl.where(ends - costs < end, counts, 0))
-            first, low = first + (ended >> 32).to(tl.int32), low + ended.to(tl.int32)
-            stop, high = stop + (begun >> 32).to(tl.int32), high + begun.to(tl.int32)
+    first, stop, low, high = args.batch * 0, args.batch * 0, begin * 0, begin * 0
+    for base in range(0, args.batch, _SCAN):
+        costs = read_request(args, base + tl.arange(0, _SCAN), cfg).cost
+        ends = high + tl.cumsum(costs, 0)
+        # Requests count in the high word, and their tiles in the low one.
+        counts = tl.where(costs > 0, costs.to(tl.int64) + 2**32, 0)
+        ended = tl.sum(tl.where(ends <= begin, counts, 0))
+        begun = tl.sum(tl.where(ends - costs < end, counts, 0))
+        first, low = first + (ended >> 32).to(tl.int32), low + ended.to(tl.int32)
+        stop, high = stop + (begun >> 32).to(tl.int32), high + begun.to(tl.int32)
     return first, stop, low, high
 
 
 @triton.jit
-def find_share(args: Args, team: tl.tensor, cfg: tl.constexpr) -> Share:
+def _share_of_line(args: Args, team: tl.tensor, cfg: tl.constexpr) -> Share:
+    total = team.to(tl.int64) * 0
+    for base in range(0, args.batch, _SCAN):
+        total += tl.sum(read_request(args, base + tl.arange(0, _SCAN), cfg).cost)
+    # It is positive already. Triton's analysis first takes it for 0, and crashes dividing by that.
+    total = tl.maximum(total, 1)
+    teams = total
+    if args.mode == BALANCED:
+        teams = args.batch * tl.maximum(total // (args.batch.to(tl.int64) * args.min_tiles), 1)
+    teams = tl.minimum(teams, args.teams)
+    begin, end = team * total // teams, (team + 1) * total // teams
+    first, stop, low, high = _requests_between(args, begin, end, cfg)
+    return Share(
+        first, tl.where(team < teams, stop, 0),
+        (begin - low).to(tl.int32), (high - end).to(tl.int32),
+        (((low + 1) * teams - 1) // total).to(tl.int32),
+        ((high * teams - 1) // total).to(tl.int32),
+    )  # fmt: skip
+
+
+@triton.jit
+def _share_of_one(args: Args, team: tl.tensor, cfg: tl.constexpr) -> Share:
+    """The same for a batch of one, which needs no scan and no 64-bit division."""
     zero = team * 0
+    total = read_request(args, zero, cfg).cost
+    least = tl.where(args.mode == BALANCED, args.min_tiles, 1)
+    teams = tl.minimum(tl.maximum(total // least, 1), args.teams)
+    each, rest = total // teams, total % teams
+    begin, end = team * each + team * rest // teams, (team + 1) * each + (team + 1) * rest // teams
+    return Share(zero, (team < teams).to(tl.int32), begin, total - end, zero, teams - 1)
+
+
+@triton.jit
+def find_share(args: Args, team: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """The share, and the step from one of its requests to the next."""
     # Where nothing splits, teams take whole requests in turn and need no line.
-    first, stop, step = team, args.batch, args.teams
-    before, after, first_team, last_team = zero, zero, team, team
+    share = Share(team, args.batch, team * 0, team * 0, team, team)
     if args.split_limit > 1:
-        total = zero.to(tl.int64)
-        for base in range(0, args.batch, _SCAN):
-            total += tl.sum(read_request(args, base + tl.arange(0, _SCAN), cfg).cost)
-        teams = total
-        if args.mode == BALANCED:
-            teams = args.batch * tl.maximum(total // (args.batch.to(tl.int64) * args.min_tiles), 1)
-        teams = tl.minimum(teams, args.teams)
-        begin, end = team * total // teams, (team + 1) * total // teams
-        first, stop, low, high = _requests_between(args, begin, end, total, cfg)
-        stop, step = tl.where(team < teams, stop, 0), zero + 1
-        before, after = (begin - low).to(tl.int32), (high - end).to(tl.int32)
-        first_team = (((low + 1) * teams - 1) // total).to(tl.int32)
-        last_team = ((high * teams - 1) // total).to(tl.int32)
-    return Share(first, stop, step, before, after, first_team, last_team)
+        if args.batch == 1:
+            share = _share_of_one(args, team, cfg)
+        else:
+            share = _share_of_line(args, team, cfg)
+    return share, tl.where(args.split_limit > 1, 1, args.teams)
 
 
 @triton.jit
@@ -235,9 +253,7 @@ def cut_request(
 
 
 @triton.jit
-def find_split(
-    args: Args, share: Share, request: Request, cut: Cut, number: tl.tensor
-) -> Split:
+def find_split(args: Args, share: Share, request: Request, cut: Cut, number: tl.tensor) -> Split:
     low, high = _share_within(share, request)
     if args.mode == CHUNKED:
         low, high = number * cut.chunk, (number + 1) * cut.chunk

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .args import Args
+from .args import Args, Rows
 from .caches import fetch, locate
 from .device import NEG_INF, SLAB, dot, narrow, wait_for_inputs
 from .results import finish, finite_or_zero, partial_of, record_of
-from .rows import Rows, load_bias, load_q, load_slopes, rows_of, soft_cap, visible
+from .rows import load_bias, load_q, load_slopes, rows_of, soft_cap, visible
 from .schedule import Cut, Request, Split, cut_request, find_share, find_split, read_request
 
 
@@ -38,6 +38,14 @@ def _products(keys: tl.tuple, q: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _values_in(keys: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
+    values = ()
+    for slab in tl.static_range(cfg.value_slabs):
+        values += (tl.trans(keys[slab]),)
+    return values
+
+
+@triton.jit
 def _absorb(state: Softmax, logits: tl.tensor, values: tl.tuple) -> Softmax:
     """A tile that a row cannot see changes none of that row's bits."""
     top = tl.maximum(state.top, tl.max(logits, 0))
@@ -47,29 +55,30 @@ def _absorb(state: Softmax, logits: tl.tensor, values: tl.tuple) -> Softmax:
     rounded = narrow(weights, values[0].dtype)
     out = ()
     for slab in tl.static_range(len(state.out)):
-        out += (dot(tl.trans(values[slab]), rounded, state.out[slab] * decay),)
+        out += (dot(values[slab], rounded, state.out[slab] * decay),)
     return Softmax(top, state.total * decay + weights, out)
 
 
 @triton.jit
-def _normalise(state: Softmax) -> tl.tuple:
+def _normalise(state: Softmax, cfg: tl.constexpr) -> tl.tuple:
     total = tl.sum(state.total, 0)
     inverse = (1 / tl.where(total == 0, 1.0, total))[None, :]
     out = ()
-    for slab in tl.static_range(len(state.out)):
-        out += (tl.trans(state.out[slab] * inverse),)
+    for slab in tl.static_range(0, len(state.out), 2 if cfg.fp8 else 1):
+        part = tl.trans(state.out[slab] * inverse)
+        if cfg.fp8:
+            part = tl.interleave(part, tl.trans(state.out[slab + 1] * inverse))
+        out += (part,)
     return out, state.top + tl.log2(total)
 
 
 @triton.jit
-def _attend(
-    args: Args, request: Request, split: Split, rows: Rows, kv_head: tl.tensor, cfg: tl.constexpr
-) -> tl.tuple:
-    """The normalised output of one split, in slabs `[rows, SLAB]`, and its base-2 lse."""
+def _attend(args: Args, request: Request, split: Split, rows: Rows, cfg: tl.constexpr) -> tl.tuple:
+    """The normalised output of one split, in slabs `[rows, dims]`, and its base-2 lse."""
     # Page ids and slots are read a tile early. The compiler then sees cache loads whose addresses
     # are at hand, and spends all its pipeline stages on them.
     located = locate(args, request, split, split.tiles * 0, cfg)
-    q, scale = load_q(args, rows, kv_head, cfg)
+    q, scale = load_q(args, rows, cfg)
     if cfg.biased:
         slopes = load_slopes(args, rows)
     state = Softmax(
@@ -82,12 +91,11 @@ def _attend(
     if lag:
         dtype: tl.constexpr = tl.bfloat16 if cfg.bfloat16 else tl.float16
         keys = _zero_slabs(cfg.key_slabs, [cfg.tile, SLAB], dtype)
-        values = _zero_slabs(0 if cfg.latent else cfg.value_slabs, [cfg.tile, SLAB], dtype)
         live = tl.zeros([cfg.tile], tl.int1)
     steps = split.tiles + lag
     for step in tl.range(steps, num_stages=cfg.stages if lag else None, disable_licm=True):
         if not lag:
-            keys, values, live = fetch(args, request, rows, kv_head, split, step, located, cfg)
+            keys, values, live = fetch(args, request, rows, split, step, located, cfg)
         first_key = (split.main_first + step - lag) * cfg.tile
         if cfg.sparse:
             seen = live[:, None]
@@ -97,15 +105,17 @@ def _attend(
             # Read after the products, the bias would pull the softmax into a load's layout.
             bias = load_bias(args, request, rows, slopes, first_key, cfg)
         logits = _products(keys, q, cfg) * scale[None, :]
-        if not cfg.latent:
+        if cfg.latent:
+            values = _values_in(keys, cfg)
+        else:
             logits = soft_cap(args, logits)
         if cfg.biased:
             logits += bias
-        state = _absorb(state, tl.where(seen, logits, NEG_INF), keys if cfg.latent else values)
+        state = _absorb(state, tl.where(seen, logits, NEG_INF), values)
         if lag:
-            keys, values, live = fetch(args, request, rows, kv_head, split, step, located, cfg)
+            keys, values, live = fetch(args, request, rows, split, step, located, cfg)
         located = locate(args, request, split, step + 1, cfg)
-    return _normalise(state)
+    return _normalise(state, cfg)
 
 
 @triton.jit
@@ -117,11 +127,12 @@ def _store(
     tl.store(record, cut.first, records)
     tl.store(record + 1, cut.stop, records)
     if cut.stop - cut.first == 1:
-        finish(args, out, lse, rows.token, rows.head, rows.live, 0)
+        finish(args, rows, out, lse, 0)
     else:
         partial_lse, partial_out = partial_of(args, rows.token, rows.head, number)
+        width: tl.constexpr = out[0].shape[1]
         for slab in tl.static_range(len(out)):
-            dims = slab * SLAB + tl.arange(0, SLAB)[None, :]
+            dims = slab * width + tl.arange(0, width)[None, :]
             live = rows.live[:, None] & (dims < args.value_dim)
             tl.store(partial_out[:, None] + dims, out[slab], live)
         tl.store(partial_lse, lse, rows.live)
@@ -133,10 +144,10 @@ def xsplit_split(args: Args, cfg: tl.constexpr) -> None:
     first_row = (tl.program_id(0) - kv_head * args.row_tiles) * cfg.rows
     team = tl.program_id(1)
     wait_for_inputs(cfg)
-    share = find_share(args, team, cfg)
+    share, stride = find_share(args, team, cfg)
     # Whatever is computed ahead of the loop over tiles takes registers from it. So nothing may be
     # hoisted out of these loops, and a term that is always 0 has the rows found anew afterwards.
-    for index in tl.range(share.first, share.stop, share.step, disable_licm=True):
+    for index in tl.range(share.first, share.stop, stride, disable_licm=True):
         request = read_request(args, tl.cast(index, tl.int32), cfg)
         if first_row < request.q_len * args.group:
             cut = cut_request(args, team, share, request, cfg)
@@ -144,6 +155,6 @@ def xsplit_split(args: Args, cfg: tl.constexpr) -> None:
                 number = cut.mine + count
                 split = find_split(args, share, request, cut, number)
                 rows = rows_of(args, request, kv_head, first_row, cfg)
-                out, lse = _attend(args, request, split, rows, kv_head, cfg)
+                out, lse = _attend(args, request, split, rows, cfg)
                 rows = rows_of(args, request, kv_head, first_row + tl.minimum(split.tiles, 0), cfg)
                 _store(args, rows, cut, number, out, lse)

@@ -88,7 +88,9 @@ def cache_kind(key: KernelKey) -> str:
 def tilings(target: Target, key: KernelKey) -> tuple[Tiling, ...]:
     """Fewest rows first."""
     hopper = (_HOPPER, _HOPPER_TALL)
-    tables = (_AMD,) if target.backend == "hip" else hopper if target.has_wgmma else (_OTHER_NVIDIA,)
+    tables = (
+        (_AMD,) if target.backend == "hip" else hopper if target.has_wgmma else (_OTHER_NVIDIA,)
+    )
     size = min(_ANY, slabs(key.head_dim) + slabs(key.value_dim))
     fitting = (
         [tiling for most, tiling in table.get(cache_kind(key), {}).items() if size <= most]

@@ -79,7 +79,8 @@ class Constants:
 
     @property
     def value_slabs(self) -> int:
-        return slabs(self.value_dim)
+        """fp8 values come as pairs of slabs."""
+        return 2 * slabs(self.value_dim // 2) if self.fp8 else slabs(self.value_dim)
 
 
 def constants_of(variant: Variant) -> Constants:
@@ -105,7 +106,7 @@ def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
     dtypes = _HALVES if key.cache.startswith("float8") else (key.dtype,)
     widths = "x".join(map(str, dict.fromkeys([key.head_dim, key.value_dim])))
     stores_e4m3fn = key.cache == "float8_e4m3fn" or cache_kind(key) == "packed"
-    # Triton pipelines no load that is widened before a product, nor one that feeds two mma.sync.
+    # Triton pipelines no load that reaches two products through registers.
     mma_sync = target.backend == "cuda" and not target.has_wgmma
     kind = cache_kind(key)
     return Variant(
@@ -119,7 +120,7 @@ def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
             "cache": key.cache,
             "head_dim": key.head_dim,
             "value_dim": key.value_dim,
-            "lags": kind in ("fp8", "packed") or (kind == "latent" and mma_sync),
+            "lags": kind == "packed" or (kind == "latent" and mma_sync),
             "stages": tiling.stages,
             "overlaps": _capability(target) >= 90,
             "has_e4m3fn": stores_e4m3fn and _capability(target) >= 90,
