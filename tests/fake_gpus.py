@@ -79,6 +79,8 @@ class Machine:
         (folder / manifest.FILE_NAME).write_text(described.to_json())
         info = self._site / f"xsplit_{name}-{VERSION}.dist-info"
         info.mkdir()
-        (info / "entry_points.txt").write_text(f"[{manifest.ENTRY_POINT_GROUP}]\n{name}={package}\n")
+        (info / "entry_points.txt").write_text(
+            f"[{manifest.ENTRY_POINT_GROUP}]\n{name}={package}\n"
+        )
         self._monkeypatch.syspath_prepend(self._site)
         return folder

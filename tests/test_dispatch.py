@@ -187,7 +187,7 @@ def test_two_different_gpus_each_get_their_own(machine):
         assert [made.device.arch for made in plans] == ["sm_90", "sm_120", "sm_90"]
     assert {image.split()[0] for image in hopper.loaded} == {b"sm90"}
     assert {image.split()[0] for image in blackwell.loaded} == {b"sm120"}
-    with pytest.raises(xsplit.ArgumentError, match="plan is for .*sm_120"):
+    with pytest.raises(xsplit.ArgumentError, match=r"plan is for .*sm_120"):
         call(CALLS[0], plan=plan(1))
 
 
@@ -236,7 +236,7 @@ def test_a_plan_made_with_the_wheel_holds_without_it(machine, fresh_dispatch):
 def test_a_missing_variant_without_triton_says_what_to_install(machine, without_triton):
     machine.plug("sm_90")
     machine.install("sm90")
-    with pytest.raises(xsplit.BackendError, match="unaligned is not in.*pip install triton"):
+    with pytest.raises(xsplit.BackendError, match=r"unaligned is not in.*pip install triton"):
         call(Dense((100,), layout="unaligned"), backend="triton")
 
 
