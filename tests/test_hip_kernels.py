@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from emulator import costs
 from emulator.cases import CPU, check_variant, every_target, gate_cases, split_variants
-from emulator.costs import main_loop
 
 import xsplit
 from xsplit import _call
@@ -44,9 +44,7 @@ def test_random_case(emulate, target, case):
 
 
 @every_target
-@pytest.mark.parametrize(
-    "case", gate_cases("hip", "/invariance/(pin-bf16|per_token-fp8|drafts|.*padding-h8)", 40000)
-)
+@pytest.mark.parametrize("case", gate_cases("hip", "/invariance/(?!.*-h(64|128))", 40000))
 def test_invariance(emulate, target, case):
     driver = emulate(target)
     case.run(HIP)
@@ -108,7 +106,7 @@ def test_a_batch_of_more_requests_than_a_wave_has_lanes(emulate, target, policy)
 )
 def test_the_main_loop_loads_16_bytes_a_lane_ahead_of_their_use(emulate, target, depth, name):
     variant = next(v for v in variants(TARGETS[target], "hip") if v.name == name)
-    loop = main_loop(emulate(target), variant)
+    loop = costs.main_loop(emulate(target), variant)
 
     def per_kibibyte(pattern):
         return sum(count for text, count in loop.items() if re.match(pattern, text))
@@ -120,6 +118,14 @@ def test_the_main_loop_loads_16_bytes_a_lane_ahead_of_their_use(emulate, target,
     else:
         assert per_kibibyte("global_load_dwordx4") == pytest.approx(512 / 576)
         assert per_kibibyte("s_barrier") == pytest.approx(4 * 1024 / (variant.tile * 1152))
+
+
+@every_target
+def test_the_manuals_table_is_current(emulate, target):
+    driver, page = emulate(target), costs.PAGE.read_text()
+    if costs.built_with(target) not in page:
+        pytest.skip("the table is of another compiler's code")
+    assert costs.table(driver) in page, "run `PYTHONPATH=tests python -m emulator.costs`"
 
 
 def test_the_check_command_writes_a_report_to_send_back(emulate, tmp_path):

@@ -1,25 +1,27 @@
-"""Prints the table of docs/amd.md for a target that has been built.
+"""Rewrites the tables of docs/amd.md from the kernels in build/.
 
-PYTHONPATH=tests python -m emulator.costs gfx942
+PYTHONPATH=tests python -m emulator.costs
 """
 
 import re
-import sys
 from collections import Counter
 from dataclasses import replace
 from itertools import groupby
 
 import pytest
 
-from xsplit import _wheels
+from xsplit import _call, _dispatch, _wheels
 from xsplit._gate import Sparse, Subject
+from xsplit._spec.native_keys import FORMATS
 from xsplit._spec.targets import KIB, TARGETS
 from xsplit._spec.variants import variants
+from xsplit_build import ROOT, hip_toolchain, markdown
 from xsplit_build.wheels import kernel_folder
 
 from . import driver
-from .cases import CPU, FEW_CUS, gpu, spec_for
+from .cases import AMD_TARGETS, CPU, FEW_CUS, gpu, spec_for
 
+PAGE = ROOT / "docs" / "amd.md"
 _KEYS = 512
 # Nominal bytes a second and peak clock of the MI300X and the MI355X.
 _PEAKS = {"gfx942": (5.3e12, 2.1e9), "gfx950": (8.0e12, 2.4e9)}
@@ -58,7 +60,8 @@ def vector_load(loop, target):
     return cycles / (KIB * gpu(target).sm_count * clock / bandwidth)
 
 
-def _row(emulated, target, variant, fp8):
+def _row(emulated, variant, fp8):
+    target = emulated.facts.arch
     used = _wheels.find(target, "hip").manifest.kernels["hip"][variant.name].resources
     loop = main_loop(emulated, variant, fp8)
     return (
@@ -67,21 +70,33 @@ def _row(emulated, target, variant, fp8):
     )
 
 
-def main(target):
+def built_with(target):
+    return f"Built with {hip_toolchain.identify(TARGETS[target])}."
+
+
+def table(emulated):
+    """A row for each family that takes bfloat16 queries."""
+    target, rows = emulated.facts.arch, [_HEADER]
+    splits = [v for v in variants(TARGETS[target], "hip") if v.serves]
+    for family, members in groupby(splits, lambda variant: variant.family):
+        members = list(members)
+        key = members[0].serves[0]
+        if key.dtype != "bfloat16":
+            continue
+        for fp8 in ("e4m3fn", "e4m3fnuz") if key.cache in FORMATS else (None,):
+            columns = zip(*(_row(emulated, variant, fp8) for variant in members), strict=True)
+            cells = [" / ".join(map(str, column)) for column in columns]
+            rows.append((f"`{family}`{f', {fp8}' if fp8 else ''}", *cells))
+    return f"{built_with(target)}\n\n{markdown.table(rows)}"
+
+
+def _measured(target):
+    _call.forget_signatures()
+    for cached in (_dispatch.backend_on, _dispatch.choose):
+        cached.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
-        emulated = driver.install(patch, kernel_folder(TARGETS[target]), gpu(target, FEW_CUS))
-        serving = [v for v in variants(TARGETS[target], "hip") if v.serves]
-        print("| " + " | ".join(_HEADER) + " |\n" + "|---" * len(_HEADER) + "|")
-        for family, members in groupby(serving, lambda variant: variant.family):
-            members = list(members)
-            key = members[0].serves[0]
-            if key.dtype != "bfloat16":
-                continue
-            for fp8 in ("e4m3fn", "e4m3fnuz") if key.cache in ("v4", "v32") else (None,):
-                rows = [_row(emulated, target, variant, fp8) for variant in members]
-                cells = [" / ".join(map(str, column)) for column in zip(*rows, strict=True)]
-                print(f"| `{family}`{f', {fp8}' if fp8 else ''} | " + " | ".join(cells) + " |")
+        return table(driver.install(patch, kernel_folder(TARGETS[target]), gpu(target, FEW_CUS)))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    PAGE.write_text(markdown.filled(PAGE.read_text(), {t: _measured(t) for t in AMD_TARGETS}))
