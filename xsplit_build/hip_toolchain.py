@@ -89,7 +89,8 @@ def compile_variant(target: Target, variant: Variant, work: Path) -> tuple[bytes
             *("--no-gpu-bundle-output", "-nogpuinc", "-nogpulib"),
             # A format that ROCm 6 and 7 both load, and no symbol that depends on a path.
             *("-mcode-object-version=5", "-fuse-cuid=none"),
-            *(f"-I{work}", *define_flags(variant), SOURCES / "hip" / variant.source, "-o", hsaco),
+            *(f"-I{work}", *define_flags(variant)),
+            *(SOURCES / "hip" / variant.source, "-o", hsaco),
         ]
     )
     return hsaco.read_bytes(), _resources(hsaco, variant.threads)

@@ -25,7 +25,8 @@ _MAX_ARGUMENT_BYTES = 4096
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3
 _TOO_OLD = (hip.hipError_t.hipErrorInvalidImage, hip.hipError_t.hipErrorNoBinaryForGpu)
 
-_Launcher = tuple[Any, ...]  # the arguments of hipModuleLaunchKernel that precede the stream
+# The arguments of hipModuleLaunchKernel that precede the stream.
+_Launcher = tuple[Any, int, int, int, int, int, int, int]
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
