@@ -44,12 +44,12 @@ def _install(session: nox.Session, *groups: str, core: bool = True) -> None:
 
 def _kernels_for_this_gpu(session: nox.Session) -> list[str]:
     """Builds this GPU's wheel if it can, and gives the flags that use its kernels."""
-    arch = str(session.run("python", "-c", _PRINT_ARCH, silent=True, stderr=None)).strip()
-    target = next((target for target in SHIPPED if target.arch == arch), None)
+    arch = str(session.run("python", "-c", _PRINT_ARCH, silent=True, stderr=None, log=False))
+    target = next((target for target in SHIPPED if target.arch == arch.strip()), None)
     if target is None:
-        session.log("No GPU here has an arch wheel, so there is nothing to build.")
         return []
     try:
+        session.log(f"Building {target.wheel}, which takes some minutes the first time.")
         session.run("python", "-m", "xsplit_build", "wheel", target.name)
     except nox.command.CommandFailed:
         session.warn(f"{target.wheel} could not be built; going on without it.")
