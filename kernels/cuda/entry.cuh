@@ -31,6 +31,7 @@ DEVICE void specialised(const Args& args, Body body) {
 
 template <bool kSparse>
 struct Walk {
+  RowTile rows;
   Schedule<kSparse> schedule;
   Request request;
   Split split;
@@ -48,18 +49,19 @@ DEVICE void for_each_split(const Args& args, Work work, Parking parking = nullpt
       !kSparse || args.main_lengths || args.main_indptr || args.extra_lengths || args.extra_indptr;
   const RowTile rows(args);
   if (reads_lengths) wait_for_predecessor();
-  Walk<kSparse> walk{Schedule<kSparse>(args)};
+  Walk<kSparse> walk{rows, Schedule<kSparse>(args)};
   while (walk.schedule.next(args, walk.request, walk.split)) {
     if (!reads_lengths) wait_for_predecessor();
     let_successor_launch();
-    if (rows.live_rows(args, walk.request) <= 0) continue;
+    if (walk.rows.live_rows(args, walk.request) <= 0) continue;
     if constexpr (std::is_null_pointer_v<Parking>) {
-      work(walk.schedule, walk.request, walk.split, rows);
+      work(walk.schedule, walk.request, walk.split, walk.rows);
     } else {
       __syncwarp();
       if (lane_id() == 0) *parking = walk;
       __syncwarp();
-      work(parking->schedule, parking->request, parking->split, rows);
+      work(parking->schedule, parking->request, parking->split, parking->rows);
+      walk.rows = parking->rows;
       walk.schedule = parking->schedule;
     }
   }

@@ -84,11 +84,14 @@ DEVICE void pin(float (&registers)[kCount]) {
   for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
 }
 
+// Orders writes to registers before the next wgmma's reads.
+DEVICE void fence_registers() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
 // Runs the wgmma calls of `issue`, which write `sums`, to their end.
 template <int kCount, class Issue>
 DEVICE void run_wgmma(float (&sums)[kCount], Issue issue) {
   pin(sums);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  fence_registers();
   issue();
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
   pin(sums);
@@ -102,17 +105,17 @@ DEVICE void run_wgmma(float (&sums)[kCount], Issue issue) {
 #define XSPLIT_NAMES_32                                                    \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define XSPLIT_NAMES_128                                                                           \
-  XSPLIT_NAMES_32                                                                                  \
-      ", "                                                                                         \
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "           \
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "           \
-      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "           \
-      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "           \
-      "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, "     \
-      "%111, "                                                                                     \
-      "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, " \
-      "%127"
+#define XSPLIT_NAMES_128                                                                       \
+  XSPLIT_NAMES_32                                                                              \
+  ", "                                                                                         \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "           \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "           \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "           \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "           \
+  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, "     \
+  "%111, "                                                                                     \
+  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, " \
+  "%127"
 #define XSPLIT_WGMMA(shape, ...)                                                       \
   if constexpr (kType == Element::kBfloat16) {                                         \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " __VA_ARGS__); \

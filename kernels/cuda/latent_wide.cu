@@ -17,13 +17,14 @@ constexpr int kKeySteps = kTile / 16;
 constexpr int kLeftRegisters = 200, kRightRegisters = 168, kLoaderRegisters = 136;
 static_assert(kLeftRegisters + kRightRegisters + kLoaderRegisters == 3 * 168);
 
-using QueriesLoaded = NamedBarrier<1, kGroupThreads>;
-using HandOverFull = NamedBarrier<2, 2 * kGroupThreads>;
-using HandOverEmpty = NamedBarrier<3, 2 * kGroupThreads>;
+// A row's top moves only when a score exceeds it by this much, so the output is seldom rescaled.
+constexpr float kTopSlack = 6;
+
+using HandOverFull = NamedBarrier<1, 2 * kGroupThreads>;
+using HandOverEmpty = NamedBarrier<2, 2 * kGroupThreads>;
 
 struct Shared {
-  char queries[kPanels * kPanelBytes];
-  TileRing ring;
+  Panels panels;
   // Handed from the left half to the right: for each tile the weights and a thread's two rescales,
   // and after the last its row's top and sum.
   char weights[kPanelBytes];
@@ -34,13 +35,11 @@ struct Shared {
 
 using Output = float[kHalfDims / 2];
 
-DEVICE int group_thread() { return threadIdx.x % kGroupThreads; }
-
 // Each thread holds two rows, 8 apart.
 DEVICE int own_row(int which) { return group_thread() / 32 * 16 + lane_id() / 4 + 8 * which; }
 
 DEVICE uint64_t describe_values(const Shared& shared, int slot, int half) {
-  return describe_panels(shared_address(shared.ring.panels[slot]) +
+  return describe_panels(shared_address(shared.panels.tiles[slot]) +
                          half * kHalfDims / 64 * kPanelBytes);
 }
 
@@ -56,8 +55,16 @@ DEVICE void rescale(Output& output, float2 factors) {
 
 // `ends` is the top and sum of own_row(lane % 2).
 DEVICE void write_half(const Args& args, const Request& request, const Split& split,
-                       const RowTile& rows, const Output& output, int half, float2 ends) {
-  const int first_dim = half * kHalfDims + lane_id() % 4 * 2;
+                       const RowTile& rows, Output& output, int half, float2 ends) {
+  // Neighbouring lanes trade pairs, so that each holds four dims in a row and fills whole sectors.
+  const bool odd = lane_id() % 2;
+#pragma unroll
+  for (int i = 0; i < kHalfDims / 4; ++i) {
+    float &first = output[i / 4 * 8 + i % 4], &second = output[i / 4 * 8 + i % 4 + 4];
+    const float traded = __shfl_xor_sync(kAllLanes, odd ? first : second, 1);
+    first = odd ? traded : first, second = odd ? second : traded;
+  }
+  const int first_dim = half * kHalfDims + odd * 8 + lane_id() / 2 % 2 * 4;
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
     const Normaliser normaliser(__shfl_sync(kAllLanes, ends.x, which, 4),
@@ -67,55 +74,49 @@ DEVICE void write_half(const Args& args, const Request& request, const Split& sp
     const RowExtras extras(args, row.head, 0);
     writer_for(args, split, row, extras, normaliser.lse2, first_dim == 0).write([&](auto store) {
 #pragma unroll
-      for (int j = 0; j < kHalfDims / 8; ++j) {
-        const float* dims = output + 4 * j + 2 * which;
-        store(first_dim + 8 * j, float2{dims[0] * normaliser.factor, dims[1] * normaliser.factor});
+      for (int j = 0; j < kHalfDims / 16; ++j) {
+        const float* dims = output + 8 * j + 2 * which;
+        store(first_dim + 16 * j, scaled({dims[0], dims[1], dims[4], dims[5]}, normaliser.factor));
       }
     });
   }
-}
-
-DEVICE void load_queries(const Args& args, const Request& request, const RowTile& rows,
-                         Shared& shared) {
-  const int live_rows = rows.live_rows(args, request), chunk = lane_id() % 8;
-#pragma unroll 1
-  for (int r = group_thread() / 8; r < kRows; r += kGroupThreads / 8) {
-    const char* from = rows.row(args, request, r).query(args) + 16 * chunk;
-#pragma unroll
-    for (int p = 0; p < kPanels; ++p) {
-      copy_async<16>(shared_address(shared.queries) + p * kPanelBytes + panel_offset(r, chunk),
-                     from + 128 * p, r < live_rows);
-    }
-  }
-  commit_copies();
-  wait_for_copies<0>();
-  QueriesLoaded::sync();
 }
 
 // The running softmax of the thread's two rows. It sums only its own keys until the end.
 struct Softmax {
   float tops[2] = {kLowest, kLowest}, sums[2] = {};
 
-  // Turns scores into weights in place, and returns the rescales.
-  DEVICE float2 weigh(float (&scores)[32]) {
+  // Returns the rescales.
+  DEVICE float2 raise_tops(const float (&scores)[32]) {
     float factors[2];
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      const auto score = [&](int i) -> float& { return scores[i / 2 * 4 + 2 * which + i % 2]; };
-      float top = tops[which], sum = 0;
-#pragma unroll
-      for (int i = 0; i < 16; i += 4) {
-        top = fmaxf(top, fmaxf(fmaxf(score(i), score(i + 1)), fmaxf(score(i + 2), score(i + 3))));
-      }
+      const auto pair = [&](int j) {
+        return fmaxf(scores[4 * j + 2 * which], scores[4 * j + 2 * which + 1]);
+      };
+      const auto four = [&](int j) {
+        return fmaxf(fmaxf(pair(j), pair(j + 1)), fmaxf(pair(j + 2), pair(j + 3)));
+      };
+      float top = fmaxf(four(0), four(4));
       top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
       top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
+      if (!(top > tops[which] + kTopSlack)) top = tops[which];
       factors[which] = fast_exp2(tops[which] - top);
       tops[which] = top;
-#pragma unroll
-      for (int i = 0; i < 16; ++i) sum += score(i) = fast_exp2(score(i) - top);
-      sums[which] = fmaf(sums[which], factors[which], sum);
+      sums[which] *= factors[which];
     }
     return {factors[0], factors[1]};
+  }
+
+  // Turns the scores of 16 keys into the A operand of their product with the values.
+  DEVICE uint4 weigh(const float* scores) {
+    const auto pair = [&](int i) {
+      const float low = fast_exp2(scores[2 * i] - tops[i % 2]);
+      const float high = fast_exp2(scores[2 * i + 1] - tops[i % 2]);
+      sums[i % 2] += low + high;
+      return pack<kWide>(low, high);
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
   }
 
   // Of own_row(lane % 2).
@@ -130,74 +131,77 @@ struct Softmax {
 };
 
 DEVICE void scale_and_mask(const Args& args, const Request& request, const RowTile& rows,
-                           int first_key, const float* biases, float (&scores)[32]) {
-  const int pair = lane_id() % 4 * 2;
-  const float scale = args.scale * kLog2e;
+                           bool ends_request, int first_key, uint64_t present,
+                           float (&scores)[32]) {
 #pragma unroll
-  for (int i = 0; i < 32; i += 2) {
-    const float2 bias = *reinterpret_cast<const float2*>(biases + i / 4 * 8 + pair);
-    scores[i] = fmaf(scores[i], scale, bias.x);
-    scores[i + 1] = fmaf(scores[i + 1], scale, bias.y);
-  }
-  if (request.q_len == 1 || first_key + kTile <= request.end - request.q_len) return;
+  for (float& score : scores) score *= args.scale * kLog2e;
+  if (present == ~uint64_t{0} && !ends_request) return;
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
-    const Row row = rows.row(args, request, own_row(which));
-    const int visible = visible_keys(args, request, row) - first_key - pair;
+    uint64_t visible = present;
+    if constexpr (!kSparse) {
+      const int count =
+          visible_keys(args, request, rows.row(args, request, own_row(which))) - first_key;
+      if (count < kTile) visible &= (uint64_t{1} << max(count, 0)) - 1;
+    }
+    visible >>= lane_id() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      if (i / 2 * 8 + i % 2 >= visible) scores[i / 2 * 4 + 2 * which + i % 2] = -kInfinity;
+      if (!(visible >> (i / 2 * 8 + i % 2) & 1)) scores[i / 2 * 4 + 2 * which + i % 2] = -kInfinity;
     }
   }
 }
 
 DEVICE void attend_left(const Args& args, const Request& request, const Split& split,
                         const RowTile& rows, Shared& shared, unsigned& used) {
-  load_queries(args, request, rows, shared);
+  const int steps = split.tiles();
+  // From this step on, some query may not see every key.
+  const int first_masked = (request.end - request.q_len + 1) / kTile - split.first_tile;
   Softmax softmax;
   Output output = {};
 #pragma unroll 1
-  for (int step = 0; step < split.tiles(); ++step, ++used) {
+  for (int step = 0; step < steps; ++step, ++used) {
     const int slot = used % 2;
     shared.state.full[slot].wait(used / 2 % 2);
+    const uint64_t present = *reinterpret_cast<const uint64_t*>(shared.state.present[slot]);
     fence_for_wgmma();
 
     float scores[32];
     run_wgmma(scores, [&] {
-      const uint64_t queries = describe_panels(shared_address(shared.queries));
-      const uint64_t keys = describe_panels(shared_address(shared.ring.panels[slot]));
+      const uint64_t queries = describe_panels(shared_address(shared.panels.queries));
+      const uint64_t keys = describe_panels(shared_address(shared.panels.tiles[slot]));
       wgmma_by_rows<kWide, false>(scores, queries, keys);
 #pragma unroll
       for (int i = 1; i < kKeyDims / 16; ++i) {
         wgmma_by_rows<kWide, true>(scores, queries + dims_step(i), keys + dims_step(i));
       }
     });
-    scale_and_mask(args, request, rows, (split.first_tile + step) * kTile,
-                   shared.state.biases[slot], scores);
-    const float2 factors = softmax.weigh(scores);
-
-    uint4 weights[kKeySteps];
-    HandOverEmpty::sync();
-#pragma unroll
-    for (int i = 0; i < kKeySteps; ++i) {
-      const float* p = scores + 8 * i;
-      weights[i] = {pack<kWide>(p[0], p[1]), pack<kWide>(p[2], p[3]), pack<kWide>(p[4], p[5]),
-                    pack<kWide>(p[6], p[7])};
-      const int row = group_thread() / 32 * 16 + lane_id() % 16;
-      store_matrices(shared_address(shared.weights) + panel_offset(row, 2 * i + lane_id() / 16),
-                     weights[i]);
-    }
-    shared.hand_over[group_thread()] = factors;
-    fence_for_wgmma();
-    HandOverFull::arrive();
-
+    if (step == steps - 1) shared.state.queries_free.arrive();
+    scale_and_mask(args, request, rows, !kSparse && step >= first_masked,
+                   (split.first_tile + step) * kTile, present, scores);
+    const float2 factors = softmax.raise_tops(scores);
     rescale(output, factors);
+
+    // Each product runs while the next keys are weighed.
     run_wgmma(output, [&] {
+      uint4 weights[kKeySteps];
 #pragma unroll
       for (int i = 0; i < kKeySteps; ++i) {
+        weights[i] = softmax.weigh(scores + 8 * i);
+        fence_registers();
         wgmma_by_columns<kWide>(output, weights[i],
                                 describe_values(shared, slot, 0) + keys_step(i));
       }
+      HandOverEmpty::sync();
+#pragma unroll
+      for (int i = 0; i < kKeySteps; ++i) {
+        const uint32_t offset =
+            panel_offset(group_thread() / 32 * 16 + lane_id() % 16, 2 * i + lane_id() / 16);
+        store_matrices(shared_address(shared.weights) + offset, weights[i]);
+      }
+      shared.hand_over[group_thread()] = factors;
+      fence_for_wgmma();
+      HandOverFull::arrive();
     });
     shared.state.empty[slot].arrive();
   }
@@ -243,6 +247,7 @@ KERNEL {
     shared.state.full[threadIdx.x].init(kGroupThreads);
     shared.state.empty[threadIdx.x].init(2 * kGroupThreads);
   }
+  if (threadIdx.x == 0) shared.state.queries_free.init(kGroupThreads);
   __syncthreads();
   const int warp = warp_id();
   unsigned tiles_so_far = 0;
@@ -265,12 +270,14 @@ KERNEL {
         shared.walks + warp);
   } else {
     shrink_registers<kLoaderRegisters>();
+    Progress progress;
     for_each_split<kSparse>(
         args,
-        [&](auto&, auto& request, auto& split, auto&) {
+        [&](auto&, auto& request, auto& split, auto& rows) {
           args.flags& kUnaligned
-              ? load_split<true>(args, request, split, shared.ring, shared.state, tiles_so_far)
-              : load_split<false>(args, request, split, shared.ring, shared.state, tiles_so_far);
+              ? load_split<true>(args, request, split, rows, shared.panels, shared.state, progress)
+              : load_split<false>(args, request, split, rows, shared.panels, shared.state,
+                                  progress);
         },
         shared.walks + warp);
     // Copies must not outlive their thread.

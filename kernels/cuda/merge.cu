@@ -23,10 +23,9 @@ struct Partials {
   unsigned lse_step, out_step;
 
   DEVICE Partials(const Args& args, const Row& row, int dim, int base) {
-    const Scratch scratch(args);
     const long long index = Scratch::index(args, row, base);
-    lse = scratch.lses + index;
-    out = scratch.outs + index * args.value_dim + dim;
+    lse = Scratch::lse(args, index);
+    out = Scratch::out(args, index) + dim;
     lse_step = args.merge_ways * args.split_slots * args.q_heads;
     out_step = lse_step * args.value_dim;
   }
@@ -165,7 +164,7 @@ KERNEL {
   const Column column(args);
   Row row = column.row(blockIdx.y);
   const int kv_head = row.head / args.group;
-  const int2* records = Scratch(args).records;
+  const int2* records = Scratch::records(args);
 
   // A lone request's splits begin at 0, so they can be fetched beside its record and not after it.
   if (args.batch == 1 && gridDim.y == args.tokens && !args.cu_seqlens_q && !args.window &&

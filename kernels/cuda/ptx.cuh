@@ -47,6 +47,19 @@ DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
+template <int kValue>
+struct Constant {
+  __host__ DEVICE constexpr operator int() const { return kValue; }
+};
+
+// Hides how a 64-bit value was made. The compiler then neither makes it anew for each constant that
+// is added to it, nor keeps its parts in registers across a loop.
+template <class T>
+DEVICE T opaque(T value) {
+  asm("" : "+l"(value));
+  return value;
+}
+
 // Without `present`, it writes zeros and reads nothing.
 template <int kBytes>
 DEVICE void copy_async(uint32_t to, const char* from, bool present) {
@@ -56,7 +69,20 @@ DEVICE void copy_async(uint32_t to, const char* from, bool present) {
                ".shared.global [%0], [%1], " bytes ", absent;}" ::"r"(to),      \
                "l"(from), "r"(static_cast<unsigned>(present)))
   if constexpr (kBytes == 16) {
+#if XSPLIT_EVICT == 1
+    asm volatile(
+        "{.reg .pred absent; .reg .b64 policy; setp.eq.u32 absent, %2, 0; "
+        "createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, policy;}" ::"r"(to),
+        "l"(from), "r"(static_cast<unsigned>(present)));
+#elif XSPLIT_EVICT == 2
+    asm volatile(
+        "{.reg .pred absent; setp.eq.u32 absent, %2, 0;"
+        "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent;}" ::"r"(to),
+        "l"(from), "r"(static_cast<unsigned>(present)));
+#else
     XSPLIT_COPY("cg", "16");
+#endif
   } else {
     XSPLIT_COPY("ca", "4");
   }

@@ -4,18 +4,24 @@
 #include "operands.cuh"
 
 struct Scratch {
-  int2* records;
-  float* lses;
-  float* outs;
+  DEVICE static int2* records(const Args& args) { return reinterpret_cast<int2*>(args.scratch); }
 
-  DEVICE explicit Scratch(const Args& args)
-      : records(reinterpret_cast<int2*>(args.scratch)),
-        lses(reinterpret_cast<float*>(args.scratch + args.partial_lse_offset)),
-        outs(reinterpret_cast<float*>(args.scratch + args.partial_out_offset)) {}
+  DEVICE static float* lse(const Args& args, long long index) {
+    return at(args, args.partial_lse_offset + 4 * index);
+  }
+
+  DEVICE static float* out(const Args& args, long long index) {
+    return at(args, args.partial_out_offset + 4 * index * args.value_dim);
+  }
 
   DEVICE static long long index(const Args& args, const Row& row, int split) {
     const long long slot = 1ll * row.token * args.token_slots + 1ll * split * args.split_slots;
     return slot * args.q_heads + row.head;
+  }
+
+ private:
+  DEVICE static float* at(const Args& args, long long offset) {
+    return reinterpret_cast<float*>(args.scratch + opaque(offset));
   }
 };
 
@@ -67,13 +73,12 @@ class RowWriter {
 
   DEVICE static RowWriter partial(const Args& args, const Row& row, int split, float lse2,
                                   bool leads) {
-    const Scratch scratch(args);
     const long long index = Scratch::index(args, row, split);
-    if (leads) scratch.lses[index] = lse2;
-    return {reinterpret_cast<char*>(scratch.outs + index * args.value_dim), 1, kToScratch};
+    if (leads) *Scratch::lse(args, index) = lse2;
+    return {reinterpret_cast<char*>(Scratch::out(args, index)), 1, kToScratch};
   }
 
-  // `produce(store)` calls store(dim, float2 or float4) with the normalised output.
+  // `produce(store)` calls store(dim, float4) with the normalised output.
   template <class Produce>
   DEVICE void write(Produce produce) const {
     if (kind_ == kToScratch) {
@@ -94,11 +99,6 @@ class RowWriter {
   DEVICE void store_rounded(int dim, float4 v) const {
     v = scaled(v, factor_);
     store_global(row_ + 2 * dim, uint2{pack<kType>(v.x, v.y), pack<kType>(v.z, v.w)});
-  }
-
-  template <Element kType>
-  DEVICE void store_rounded(int dim, float2 v) const {
-    store_global(row_ + 2 * dim, pack<kType>(v.x * factor_, v.y * factor_));
   }
 
   char* row_;

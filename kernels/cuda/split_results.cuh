@@ -12,7 +12,7 @@ DEVICE void record_splits(const Args& args, const Schedule<kSparse>& schedule,
   const int2 record = {split.number, schedule.end_number(args, request, split)};
 #pragma unroll 1
   for (int query = lane_id(); query < request.q_len; query += 32) {
-    Scratch(args).records[request.first_token + query] = record;
+    Scratch::records(args)[request.first_token + query] = record;
   }
 }
 
