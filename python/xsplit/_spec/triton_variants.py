@@ -170,5 +170,7 @@ def variants(target: Target) -> Iterator[Variant]:
         keys = [key for key in keys if key.dtype == "bfloat16" and key.head_dim not in (64, 256)]
     yield from merge_variants(target)
     yield from {v.name: v for key in keys for v in split_variants(target, key)}.values()
-    for variant in split_variants(target, _COMMONEST_KEY) if target.shipped else ():
-        yield from (adapted(variant, biased=True), adapted(variant, tree=True))
+    if target.shipped:
+        # Taller tiles have no registers left for these options, and a wheel's kernels never spill.
+        lowest = split_variants(target, _COMMONEST_KEY)[0]
+        yield from (adapted(lowest, biased=True), adapted(lowest, tree=True))
