@@ -11,7 +11,7 @@ from xsplit._spec.manifest import Resources
 from xsplit._spec.targets import Target
 from xsplit._spec.variant import Variant
 
-from . import MissingCompilerError
+from . import BuildError, MissingCompilerError
 from .toolchain import define_flags, run
 
 _OLDEST = (12, 8)  # the first release with sm_120
@@ -52,6 +52,8 @@ def compile_variant(target: Target, variant: Variant, work: Path) -> tuple[bytes
             *(SOURCES / "cuda" / variant.source, "-o", work / "out.cubin"),
         ]
     )
+    if "Potential Performance Loss" in report:
+        raise BuildError(f"cuda/{variant.name} for {target.name} would be slow:\n{report}")
     ptx = next(work.glob("*.ptx")).read_text()
     resources = Resources(
         abi.ENTRY,

@@ -42,6 +42,7 @@ def define_flags(variant: Variant) -> list[str]:
     shape = {
         "ROWS": variant.rows,
         "TILE": variant.tile,
+        "GAP": variant.gap,
         "THREADS": variant.threads,
         "BLOCKS_PER_SM": variant.blocks_per_sm,
     }

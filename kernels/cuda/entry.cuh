@@ -51,7 +51,7 @@ DEVICE void for_each_split(const Args& args, Work work, Parking parking = nullpt
   if (reads_lengths) wait_for_predecessor();
   Walk<kSparse> walk{rows, Schedule<kSparse>(args)};
   while (walk.schedule.next(args, walk.request, walk.split)) {
-    if (!reads_lengths) wait_for_predecessor();
+    if (kSparse) wait_for_predecessor();
     let_successor_launch();
     if (walk.rows.live_rows(args, walk.request) <= 0) continue;
     if constexpr (std::is_null_pointer_v<Parking>) {

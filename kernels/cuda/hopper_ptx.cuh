@@ -13,16 +13,6 @@ DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-template <int kId, int kThreads>
-struct NamedBarrier {
-  DEVICE static void sync() {
-    asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
-  }
-  DEVICE static void arrive() {
-    asm volatile("bar.arrive %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
-  }
-};
-
 struct PhaseBarrier {
   uint64_t state;
 
@@ -51,6 +41,25 @@ struct PhaseBarrier {
 
 DEVICE void prefetch_to_l2(const char* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
+// Zeros without `present`. As C++, this would end in moves that wait for the load.
+template <int kBytes>
+DEVICE uint4 load_if(const char* from, bool present) {
+  uint4 v = {};
+#define XSPLIT_LOAD(shape, to)                                                                    \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cg" shape ".b32 " to ", [%4];}" \
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)                                       \
+               : "l"(from), "r"(static_cast<unsigned>(present))                                   \
+               : "memory")
+  if constexpr (kBytes == 16) {
+    XSPLIT_LOAD(".v4", "{%0, %1, %2, %3}");
+  } else {
+    static_assert(kBytes == 4);
+    XSPLIT_LOAD("", "%0");
+  }
+#undef XSPLIT_LOAD
+  return v;
 }
 
 DEVICE void store_shared(uint32_t to, uint4 v) {
@@ -87,13 +96,17 @@ DEVICE void pin(float (&registers)[kCount]) {
 // Orders writes to registers before the next wgmma's reads.
 DEVICE void fence_registers() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Runs the wgmma calls of `issue`, which write `sums`, to their end.
-template <int kCount, class Issue>
-DEVICE void run_wgmma(float (&sums)[kCount], Issue issue) {
-  pin(sums);
+// Starts the wgmma calls of `issue`. Branches may follow, but none may lie among the calls.
+template <class Issue>
+DEVICE void start_wgmma(Issue issue) {
   fence_registers();
   issue();
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kCount>
+DEVICE void finish_wgmma(float (&sums)[kCount]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   pin(sums);
 }
 

@@ -52,7 +52,12 @@ class LatentKeys {
     return is_listed(step, i) ? WideIndex::load(entry(step, i), 0, is_int64(step)) : WideIndex{};
   }
 
-  // The same through shared memory, for the reason that paging.cuh gives.
+  // Where look_up() will read, if anywhere.
+  DEVICE const char* listed_entry(int step, int i) const {
+    return is_listed(step, i) ? entry(step, i) : nullptr;
+  }
+
+  // look_up() through shared memory, for the reason that paging.cuh gives.
   DEVICE void copy_entry(int step, int i, WideIndex& slot) const {
     if constexpr (!kSparse) return table_.copy_entry(args_, first_key(step) + i, slot.low);
     if (!is_listed(step, i)) return;

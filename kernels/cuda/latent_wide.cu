@@ -3,6 +3,7 @@
 // With this many rows arithmetic is the limit. The 64 x 512 output fills half of an SM's registers,
 // so three warpgroups divide the work: the first takes the scores, the softmax and the left half of
 // the output, the second the right half, and the third loads and widens the keys.
+// The right half runs a tile late, which gives the tensor cores work during the next softmax.
 #include "entry.cuh"
 #include "split_results.cuh"
 #include "wide_loader.cuh"
@@ -10,25 +11,26 @@
 namespace {
 
 static_assert(kRows == 64 && kTile == 64 && XSPLIT_THREADS == 3 * kGroupThreads);
-constexpr int kHalfDims = kValueDims / 2;
 constexpr int kKeySteps = kTile / 16;
 
 // What the block starts with, dealt out again.
-constexpr int kLeftRegisters = 200, kRightRegisters = 168, kLoaderRegisters = 136;
+constexpr int kLeftRegisters = 200, kRightRegisters = 160, kLoaderRegisters = 144;
 static_assert(kLeftRegisters + kRightRegisters + kLoaderRegisters == 3 * 168);
 
 // A row's top moves only when a score exceeds it by this much, so the output is seldom rescaled.
 constexpr float kTopSlack = 6;
 
-using HandOverFull = NamedBarrier<1, 2 * kGroupThreads>;
-using HandOverEmpty = NamedBarrier<2, 2 * kGroupThreads>;
+// From the left half to the right, once a tile.
+struct HandOver {
+  float rescales[kRows];
+  float2 tops_and_sums[kRows];  // with a split's last tile
+  PhaseBarrier full, empty;
+};
 
 struct Shared {
   Panels panels;
-  // Handed from the left half to the right: for each tile the weights and a thread's two rescales,
-  // and after the last its row's top and sum.
-  char weights[kPanelBytes];
-  float2 hand_over[kGroupThreads];
+  char weights[kPanelBytes];  // part of the hand-over
+  HandOver hand_over;
   RingState state;
   Walk<kSparse> walks[XSPLIT_THREADS / 32];
 };
@@ -40,7 +42,7 @@ DEVICE int own_row(int which) { return group_thread() / 32 * 16 + lane_id() / 4 
 
 DEVICE uint64_t describe_values(const Shared& shared, int slot, int half) {
   return describe_panels(shared_address(shared.panels.tiles[slot]) +
-                         half * kHalfDims / 64 * kPanelBytes);
+                         half * kHalfPanels * kPanelBytes);
 }
 
 // Descriptors count 16-byte units: 16 dims further along a row, and 16 keys further down a panel.
@@ -55,16 +57,8 @@ DEVICE void rescale(Output& output, float2 factors) {
 
 // `ends` is the top and sum of own_row(lane % 2).
 DEVICE void write_half(const Args& args, const Request& request, const Split& split,
-                       const RowTile& rows, Output& output, int half, float2 ends) {
-  // Neighbouring lanes trade pairs, so that each holds four dims in a row and fills whole sectors.
-  const bool odd = lane_id() % 2;
-#pragma unroll
-  for (int i = 0; i < kHalfDims / 4; ++i) {
-    float &first = output[i / 4 * 8 + i % 4], &second = output[i / 4 * 8 + i % 4 + 4];
-    const float traded = __shfl_xor_sync(kAllLanes, odd ? first : second, 1);
-    first = odd ? traded : first, second = odd ? second : traded;
-  }
-  const int first_dim = half * kHalfDims + odd * 8 + lane_id() / 2 % 2 * 4;
+                       const RowTile& rows, const Output& output, int half, float2 ends) {
+  const int first_dim = half * kHalfDims + lane_id() % 4 * 2;
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
     const Normaliser normaliser(__shfl_sync(kAllLanes, ends.x, which, 4),
@@ -74,9 +68,9 @@ DEVICE void write_half(const Args& args, const Request& request, const Split& sp
     const RowExtras extras(args, row.head, 0);
     writer_for(args, split, row, extras, normaliser.lse2, first_dim == 0).write([&](auto store) {
 #pragma unroll
-      for (int j = 0; j < kHalfDims / 16; ++j) {
-        const float* dims = output + 8 * j + 2 * which;
-        store(first_dim + 16 * j, scaled({dims[0], dims[1], dims[4], dims[5]}, normaliser.factor));
+      for (int j = 0; j < kHalfDims / 8; ++j) {
+        const float* dims = output + 4 * j + 2 * which;
+        store(first_dim + 8 * j, float2{dims[0] * normaliser.factor, dims[1] * normaliser.factor});
       }
     });
   }
@@ -152,39 +146,51 @@ DEVICE void scale_and_mask(const Args& args, const Request& request, const RowTi
   }
 }
 
+// Adds the products of the panels that belong to one half of a tile, once they have arrived.
+template <int kHalf>
+DEVICE void multiply_half(Shared& shared, unsigned used, float (&scores)[32]) {
+  shared.state.full[used % 2][kHalf].wait(used / 2 % 2);
+  fence_for_wgmma();
+  const uint64_t queries = describe_panels(shared_address(shared.panels.queries));
+  const uint64_t keys = describe_panels(shared_address(shared.panels.tiles[used % 2]));
+  start_wgmma([&] {
+    if constexpr (kHalf == 0) wgmma_by_rows<kWide, false>(scores, queries, keys);
+#pragma unroll
+    for (int i = 1; i < kKeyDims / 16; ++i) {
+      if (half_of(i / 4) == kHalf)
+        wgmma_by_rows<kWide, true>(scores, queries + dims_step(i), keys + dims_step(i));
+    }
+  });
+}
+
 DEVICE void attend_left(const Args& args, const Request& request, const Split& split,
                         const RowTile& rows, Shared& shared, unsigned& used) {
   const int steps = split.tiles();
   // From this step on, some query may not see every key.
   const int first_masked = (request.end - request.q_len + 1) / kTile - split.first_tile;
+  HandOver& hand_over = shared.hand_over;
   Softmax softmax;
   Output output = {};
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ++used) {
     const int slot = used % 2;
-    shared.state.full[slot].wait(used / 2 % 2);
-    const uint64_t present = *reinterpret_cast<const uint64_t*>(shared.state.present[slot]);
-    fence_for_wgmma();
-
     float scores[32];
-    run_wgmma(scores, [&] {
-      const uint64_t queries = describe_panels(shared_address(shared.panels.queries));
-      const uint64_t keys = describe_panels(shared_address(shared.panels.tiles[slot]));
-      wgmma_by_rows<kWide, false>(scores, queries, keys);
-#pragma unroll
-      for (int i = 1; i < kKeyDims / 16; ++i) {
-        wgmma_by_rows<kWide, true>(scores, queries + dims_step(i), keys + dims_step(i));
-      }
-    });
+    pin(scores);
+    multiply_half<0>(shared, used, scores);
+    multiply_half<1>(shared, used, scores);
+    if (XSPLIT_DELAY && step > 0) hand_over.full.arrive();
+    finish_wgmma(scores);
     if (step == steps - 1) shared.state.queries_free.arrive();
+    const uint64_t present = *reinterpret_cast<const uint64_t*>(shared.state.present[slot]);
     scale_and_mask(args, request, rows, !kSparse && step >= first_masked,
                    (split.first_tile + step) * kTile, present, scores);
     const float2 factors = softmax.raise_tops(scores);
     rescale(output, factors);
 
     // Each product runs while the next keys are weighed.
-    run_wgmma(output, [&] {
-      uint4 weights[kKeySteps];
+    uint4 weights[kKeySteps];
+    pin(output);
+    start_wgmma([&] {
 #pragma unroll
       for (int i = 0; i < kKeySteps; ++i) {
         weights[i] = softmax.weigh(scores + 8 * i);
@@ -192,49 +198,54 @@ DEVICE void attend_left(const Args& args, const Request& request, const Split& s
         wgmma_by_columns<kWide>(output, weights[i],
                                 describe_values(shared, slot, 0) + keys_step(i));
       }
-      HandOverEmpty::sync();
-#pragma unroll
-      for (int i = 0; i < kKeySteps; ++i) {
-        const uint32_t offset =
-            panel_offset(group_thread() / 32 * 16 + lane_id() % 16, 2 * i + lane_id() / 16);
-        store_matrices(shared_address(shared.weights) + offset, weights[i]);
-      }
-      shared.hand_over[group_thread()] = factors;
-      fence_for_wgmma();
-      HandOverFull::arrive();
     });
-    shared.state.empty[slot].arrive();
+    hand_over.empty.wait(1 - slot);
+#pragma unroll
+    for (int i = 0; i < kKeySteps; ++i) {
+      const uint32_t offset =
+          panel_offset(group_thread() / 32 * 16 + lane_id() % 16, 2 * i + lane_id() / 16);
+      store_matrices(shared_address(shared.weights) + offset, weights[i]);
+    }
+    if (lane_id() % 4 < 2)
+      hand_over.rescales[own_row(lane_id() % 2)] = lane_id() % 2 ? factors.y : factors.x;
+    if (!XSPLIT_DELAY && step < steps - 1) fence_for_wgmma(), hand_over.full.arrive();
+    finish_wgmma(output);
+    shared.state.empty[slot][0].arrive();
   }
   const float2 top_and_sum = softmax.top_and_sum();
-  HandOverEmpty::sync();
-  shared.hand_over[group_thread()] = top_and_sum;
-  HandOverFull::arrive();
+  if (steps > 0) {
+    if (lane_id() % 4 < 2) hand_over.tops_and_sums[own_row(lane_id() % 2)] = top_and_sum;
+    fence_for_wgmma();
+    hand_over.full.arrive();
+  }
   write_half(args, request, split, rows, output, 0, top_and_sum);
 }
 
 DEVICE void attend_right(const Args& args, const Request& request, const Split& split,
                          const RowTile& rows, Shared& shared, unsigned& used) {
-  const auto receive = [&] {
-    HandOverFull::sync();
-    return shared.hand_over[group_thread()];
-  };
+  HandOver& hand_over = shared.hand_over;
   Output output = {};
-  HandOverEmpty::arrive();
+  float2 top_and_sum = {kLowest, 0};
 #pragma unroll 1
   for (int step = 0; step < split.tiles(); ++step, ++used) {
-    rescale(output, receive());
-    run_wgmma(output, [&] {
+    const int slot = used % 2;
+    hand_over.full.wait(slot);
+    rescale(output, {hand_over.rescales[own_row(0)], hand_over.rescales[own_row(1)]});
+    pin(output);
+    start_wgmma([&] {
       const uint64_t weights = describe_panels(shared_address(shared.weights));
 #pragma unroll
       for (int i = 0; i < kKeySteps; ++i) {
         wgmma_by_columns<kWide>(output, weights + dims_step(i),
-                                describe_values(shared, used % 2, 1) + keys_step(i));
+                                describe_values(shared, slot, 1) + keys_step(i));
       }
     });
-    shared.state.empty[used % 2].arrive();
-    HandOverEmpty::arrive();
+    finish_wgmma(output);
+    shared.state.empty[slot][1].arrive();
+    if (step == split.tiles() - 1) top_and_sum = hand_over.tops_and_sums[own_row(lane_id() % 2)];
+    hand_over.empty.arrive();
   }
-  write_half(args, request, split, rows, output, 1, receive());
+  write_half(args, request, split, rows, output, 1, top_and_sum);
 }
 
 }  // namespace
@@ -243,11 +254,11 @@ DECLARE_SHARED(Shared);
 
 KERNEL {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
-  if (threadIdx.x < 2) {
-    shared.state.full[threadIdx.x].init(kGroupThreads);
-    shared.state.empty[threadIdx.x].init(2 * kGroupThreads);
+  if (threadIdx.x == 0) {
+    shared.state.init();
+    shared.hand_over.full.init(kGroupThreads);
+    shared.hand_over.empty.init(kGroupThreads);
   }
-  if (threadIdx.x == 0) shared.state.queries_free.init(kGroupThreads);
   __syncthreads();
   const int warp = warp_id();
   unsigned tiles_so_far = 0;
@@ -261,6 +272,7 @@ KERNEL {
         },
         shared.walks + warp);
   } else if (warp < 8) {
+    shrink_registers<kRightRegisters>();
     for_each_split<kSparse>(
         args,
         [&](auto& schedule, auto& request, auto& split, auto& rows) {

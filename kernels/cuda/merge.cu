@@ -1,13 +1,96 @@
 // Merges the splits of every row, for all three operators.
 //
-// A column is four dims of one head. `merge_ways` lanes share a column's splits, each keeps a
-// running softmax over its own, and shuffles join them. No barrier, counter or clean scratch.
-#include "results.cuh"
+// A column is four dims of one head. `merge_ways` threads of a block share a column's splits. No
+// counter or clean scratch is needed.
+#include "merge_state.cuh"
 
 namespace {
 
-// Splits that a lane has in flight.
-constexpr int kBatch = 8;
+// A thread's column, and its splits: one, and every merge_ways-th after it.
+class Column {
+ public:
+  DEVICE Column(const Args& args, int way_bits) : args_(args), way_bits_(way_bits) {
+    const unsigned thread = spans_warps() ? threadIdx.x : lane_id();
+    const unsigned group = spans_warps() ? blockIdx.x : blockIdx.x * kWarps + threadIdx.x / 32;
+    const unsigned column = (group << column_bits()) + thread % (1u << column_bits());
+    const unsigned head_columns = args.value_dim / 4;
+    const int head = column / head_columns;
+    way_ = thread >> column_bits();
+    dim_ = (column - head * head_columns) * 4;
+    writes_ = way_ == 0 && head < args.q_heads;
+    head_ = min(head, args.q_heads - 1);
+    kv_head_ = head_ / args.group;
+  }
+
+  // More ways than a block has warps are dealt over them, so that a warp reads long runs.
+  DEVICE bool spans_warps() const { return way_bits_ > kWarpBits; }
+
+  DEVICE Row row(int token) const {
+    const int request = divide_small(token, args_.batch_tokens);
+    return {token, head_, request, token - request * args_.batch_tokens};
+  }
+
+  DEVICE RowExtras extras() const { return {args_, head_, kv_head_}; }
+  DEVICE RowPlace place(const Row& row) const { return RowPlace(args_, row, dim_ == 0); }
+
+  // Calls `visit(i, lse, out)` with the addresses of the thread's splits from `base` on.
+  template <int kCount, class Visit>
+  DEVICE void for_each_partial(const Row& row, int base, Visit visit) const {
+    const long long index = Scratch::index(args_, row, base + way_);
+    const long long step = opaque((1ll * args_.split_slots * args_.q_heads) << way_bits_);
+    const long long out_step = opaque(step * args_.value_dim);
+    const float *lse = Scratch::lse(args_, index), *out = Scratch::out(args_, index) + dim_;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i, lse += step, out += out_step) {
+      visit(i, lse = opaque(lse), out = opaque(out));
+    }
+  }
+
+  // How many of the thread's splits, from `base` on, lie before `end`.
+  DEVICE int own_before(int base, int end) const {
+    return (end - base - way_ + (1 << way_bits_) - 1) >> way_bits_;
+  }
+
+  DEVICE State merge(const Row& row, int first, int end) const {
+    State state;
+    // Splits at fixed positions keep their place in the sum when a window drops earlier ones.
+    int base = args_.mode == kPositional ? first & -(kBatch << way_bits_) : first;
+    const auto add_batch = [&]<int kCount>(Constant<kCount>) {
+      Batch<kCount> batch = {};
+      const int from = own_before(base, first), to = own_before(base, end);
+      const auto is_live = [=](int i) { return i >= from && i < to; };
+      for_each_partial<kCount>(row, base, [&](int i, const float* lse, const float* out) {
+        if (is_live(i)) batch.lses[i] = load_global(lse), batch.outs[i] = load_global<float4>(out);
+      });
+      state.add(batch, is_live);
+    };
+    if (end - base <= 2 << way_bits_) {
+      add_batch(Constant<2>{});
+    } else {
+#pragma unroll 1
+      for (; base < end; base += kBatch << way_bits_) add_batch(Constant<kBatch>{});
+    }
+    return state;
+  }
+
+  DEVICE void finish(RowPlace place, State state, RowExtras extras) const {
+    state.join_lanes(1 << column_bits());
+    if (spans_warps()) state.join_warps();
+    const Normaliser normaliser(state.top, state.sum);
+    if (!writes_) return;
+    RowWriter::final(args_, place, extras, normaliser.lse2).write([&](auto store) {
+      store(dim_, scaled(state.out, normaliser.factor));
+    });
+  }
+
+ private:
+  // Of the columns that a warp holds.
+  DEVICE int column_bits() const { return 5 - way_bits_ + (spans_warps() ? kWarpBits : 0); }
+
+  const Args& args_;
+  int way_bits_, way_, head_, kv_head_, dim_;
+  bool writes_;
+};
 
 DEVICE bool has_owner(const Args& args, int token) {
   if (!args.cu_seqlens_q) return true;
@@ -16,184 +99,75 @@ DEVICE bool has_owner(const Args& args, int token) {
          token < load_index(args.cu_seqlens_q, args.batch, int64);
 }
 
-// A lane's view of scratch: split `base`, and every merge_ways-th after it.
-struct Partials {
-  const float* lse;
-  const float* out;
-  unsigned lse_step, out_step;
-
-  DEVICE Partials(const Args& args, const Row& row, int dim, int base) {
-    const long long index = Scratch::index(args, row, base);
-    lse = Scratch::lse(args, index);
-    out = Scratch::out(args, index) + dim;
-    lse_step = args.merge_ways * args.split_slots * args.q_heads;
-    out_step = lse_step * args.value_dim;
-  }
-};
-
-template <int kCount>
-struct Batch {
-  float lses[kCount];
-  float4 outs[kCount];
-
-  // Entries from `begin` to `end`; the others are empty splits.
-  DEVICE void load(const Partials& from, int begin, int end) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      lses[i] = -kInfinity, outs[i] = {};
-      if (i >= begin && i < end) {
-        lses[i] = from.lse[uint64_t{from.lse_step} * i];
-        outs[i] = *reinterpret_cast<const float4*>(from.out + uint64_t{from.out_step} * i);
-      }
-    }
-  }
-};
-
-struct State {
-  float top = kLowest, sum = 0;
-  float4 out = {};
-
-  DEVICE void rebase(float new_top) {
-    const float factor = fast_exp2(top - new_top);
-    top = new_top;
-    sum *= factor;
-    out = scaled(out, factor);
-  }
-
-  // Adds the first `count` entries. An empty split changes no bit.
-  template <int kCount>
-  DEVICE void add(const Batch<kCount>& batch, int count) {
-    float new_top = top;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) new_top = i < count ? fmaxf(new_top, batch.lses[i]) : new_top;
-    rebase(new_top);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (i >= count) continue;
-      const float weight = fast_exp2(batch.lses[i] - top);
-      sum += weight;
-      add_scaled(out, batch.outs[i], weight);
-    }
-  }
-
-  DEVICE void join_ways(int warp_columns) {
-    if (warp_columns == 32) return;
-    float new_top = top;
-#pragma unroll
-    for (int reach = 16; reach > 0; reach /= 2) {
-      if (reach >= warp_columns)
-        new_top = fmaxf(new_top, __shfl_xor_sync(kAllLanes, new_top, reach));
-    }
-    rebase(new_top);
-#pragma unroll
-    for (int reach = 16; reach > 0; reach /= 2) {
-      if (reach < warp_columns) break;
-      const auto add = [=](float& x) { x += __shfl_xor_sync(kAllLanes, x, reach); };
-      add(sum), add(out.x), add(out.y), add(out.z), add(out.w);
-    }
-  }
-};
-
-class Column {
- public:
-  DEVICE explicit Column(const Args& args)
-      : args_(args), way_bits_(31 - __clz(args.merge_ways)), way_(lane_id() >> (5 - way_bits_)) {
-    const int warp = (blockIdx.x * XSPLIT_THREADS + threadIdx.x) / 32;
-    const unsigned column = warp * warp_columns() + (lane_id() & (warp_columns() - 1));
-    const unsigned head_columns = args.value_dim / 4;
-    const int head = column / head_columns;
-    dim_ = (column - head * head_columns) * 4;
-    writes_ = way_ == 0 && head < args.q_heads;
-    head_ = min(head, args.q_heads - 1);
-  }
-
-  DEVICE Row row(int token) const {
-    const int request = divide_small(token, args_.batch_tokens);
-    return {token, head_, request, token - request * args_.batch_tokens};
-  }
-
-  DEVICE Partials partials(const Row& row, int base) const {
-    return {args_, row, dim_, base + way_};
-  }
-
-  // How many of this lane's splits, from `base` on, lie before `end`.
-  DEVICE int own_before(int base, int end) const {
-    return (end - base - way_ + args_.merge_ways - 1) >> way_bits_;
-  }
-
-  DEVICE State merge(const Row& row, int first, int end) const {
-    State state;
-    // Splits at fixed positions keep their place in the sum when a window drops earlier ones.
-    int base = args_.mode == kPositional ? first & -(kBatch << way_bits_) : first;
-    const auto add_batch = [&](auto batch) {
-      batch.load(partials(row, base), own_before(base, first), own_before(base, end));
-      state.add(batch, kBatch);
-    };
-    if (end - base <= 2 << way_bits_) {
-      add_batch(Batch<2>{});
-    } else {
-#pragma unroll 1
-      for (; base < end; base += kBatch << way_bits_) add_batch(Batch<kBatch>{});
-    }
-    return state;
-  }
-
-  DEVICE void finish(const Row& row, State state, RowExtras extras) const {
-    state.join_ways(warp_columns());
-    const Normaliser normaliser(state.top, state.sum);
-    if (!writes_) return;
-    RowWriter::final(args_, row, extras, normaliser.lse2, dim_ == 0).write([&](auto store) {
-      store(dim_, scaled(state.out, normaliser.factor));
-    });
-  }
-
- private:
-  DEVICE int warp_columns() const { return 32 >> way_bits_; }
-
-  const Args& args_;
-  int way_bits_, way_, head_, dim_;
-  bool writes_;
-};
-
-}  // namespace
-
-KERNEL {
-#if XSPLIT_EARLY
-  let_successor_launch();
-#endif
-  const Column column(args);
-  Row row = column.row(blockIdx.y);
-  const int kv_head = row.head / args.group;
-  const int2* records = Scratch::records(args);
-
-  // A lone request's splits begin at 0, so they can be fetched beside its record and not after it.
-  if (args.batch == 1 && gridDim.y == args.tokens && !args.cu_seqlens_q && !args.window &&
-      !args.seq_starts && args.split_limit <= kBatch * args.merge_ways) {
-    const Partials partials = column.partials(row, 0);
-    const int possible = column.own_before(0, args.split_limit);
-    wait_for_predecessor();
-    let_successor_launch();
-    const int end = records[row.token].y;
-    Batch<kBatch> batch;
-    batch.load(partials, 0, possible);
-    const RowExtras extras(args, row.head, kv_head);
-    State state;
-    state.add(batch, column.own_before(0, end));
-    if (end > 1) column.finish(row, state, extras);
-    return;
-  }
-
+DEVICE void merge_by_records(const Args& args, int way_bits) {
+  const Column column(args, way_bits);
   wait_for_predecessor();
   let_successor_launch();
-  int2 record = records[row.token];
-  const RowExtras extras(args, row.head, kv_head);
+  const int2* records = Scratch::records(args);
+  int2 record = records[blockIdx.y];
+  const RowExtras extras = column.extras();
   for (int token = blockIdx.y; token < args.tokens; token += gridDim.y) {
     // Bad query bounds can leave a record unwritten, and it must not lead out of scratch.
     const int first = clamp(record.x, 0, args.split_limit);
     const int end = has_owner(args, token) ? clamp(record.y, first, args.split_limit) : first;
     if (token + gridDim.y < args.tokens) record = records[token + gridDim.y];
     if (end - first == 1) continue;
-    row = column.row(token);
-    column.finish(row, column.merge(row, first, end), extras);
+    const Row row = column.row(token);
+    column.finish(column.place(row), column.merge(row, first, end), extras);
+    if (column.spans_warps()) __syncthreads();
   }
+}
+
+// A small merge's time is latency. This finds every address while the split kernel runs, and then
+// fetches the `count` splits that a request is likely to have beside its record, not after it.
+// It is false where the record names others.
+template <int kWayBits>
+DEVICE bool merge_by_guess(const Args& args, int count) {
+  const Column column(args, kWayBits);
+  const Row row = column.row(blockIdx.y);
+  const int first = row.batch_index * count, fetched = opaque(column.own_before(0, count));
+  const float *lses[kBatch], *outs[kBatch];
+  column.for_each_partial<kBatch>(
+      row, first, [&](int i, const float* lse, const float* out) { lses[i] = lse, outs[i] = out; });
+  RowPlace place = column.place(row);
+  place.out = opaque(place.out), place.lse = opaque(place.lse);
+  wait_here_for_predecessor(args.batch);
+  let_successor_launch();
+
+  const int2 record = Scratch::records(args)[row.token];
+  Batch<kBatch> batch;
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i) {
+    if (i < fetched)
+      batch.outs[i] = load_global<float4>(outs[i]), batch.lses[i] = load_global(lses[i]);
+  }
+  const RowExtras extras = column.extras();
+  const int live = column.own_before(first, record.y);
+  State state;
+  state.add(batch, [=](int i) { return i < live; });
+  if (record.x != first || record.y > first + count) return false;
+  if (record.y > first + 1) column.finish(place, state, extras);
+  return true;
+}
+
+}  // namespace
+
+KERNEL {
+  const int way_bits = 31 - __clz(args.merge_ways);
+  if constexpr (XSPLIT_GUESSES) {
+    // Those of a lone request, or of each in a batch of equal ones.
+    const int count = divide_small(args.split_limit, args.batch);
+    const bool even =
+        args.batch == 1 || (args.mode == kBalanced && count * args.batch == args.teams);
+    if (even && count <= kBatch << way_bits && gridDim.y == args.tokens && !args.cu_seqlens_q) {
+      if (way_bits == 0   ? merge_by_guess<0>(args, count)
+          : way_bits == 1 ? merge_by_guess<1>(args, count)
+          : way_bits == 2 ? merge_by_guess<2>(args, count)
+          : way_bits == 3 ? merge_by_guess<3>(args, count)
+          : way_bits == 4 ? merge_by_guess<4>(args, count)
+                          : merge_by_guess<5>(args, count))
+        return;
+    }
+  }
+  merge_by_records(args, way_bits);
 }

@@ -30,6 +30,13 @@ DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_s
 
 // Programmatic dependent launch: no input may be read before wait_for_predecessor().
 DEVICE void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// The same in a loop of one turn, so that the assembler moves no earlier work behind it.
+DEVICE void wait_here_for_predecessor(int positive) {
+#pragma unroll 1
+  do {
+    wait_for_predecessor();
+  } while (++positive == 0);
+}
 DEVICE void let_successor_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 DEVICE float fast_exp2(float x) {
@@ -52,11 +59,15 @@ struct Constant {
   __host__ DEVICE constexpr operator int() const { return kValue; }
 };
 
-// Hides how a 64-bit value was made. The compiler then neither makes it anew for each constant that
+// Hides how a value was made. The compiler then neither makes it anew for each constant that
 // is added to it, nor keeps its parts in registers across a loop.
 template <class T>
 DEVICE T opaque(T value) {
-  asm("" : "+l"(value));
+  if constexpr (sizeof(T) == 8) {
+    asm("" : "+l"(value));
+  } else {
+    asm("" : "+r"(value));
+  }
   return value;
 }
 
@@ -69,20 +80,7 @@ DEVICE void copy_async(uint32_t to, const char* from, bool present) {
                ".shared.global [%0], [%1], " bytes ", absent;}" ::"r"(to),      \
                "l"(from), "r"(static_cast<unsigned>(present)))
   if constexpr (kBytes == 16) {
-#if XSPLIT_EVICT == 1
-    asm volatile(
-        "{.reg .pred absent; .reg .b64 policy; setp.eq.u32 absent, %2, 0; "
-        "createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, policy;}" ::"r"(to),
-        "l"(from), "r"(static_cast<unsigned>(present)));
-#elif XSPLIT_EVICT == 2
-    asm volatile(
-        "{.reg .pred absent; setp.eq.u32 absent, %2, 0;"
-        "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent;}" ::"r"(to),
-        "l"(from), "r"(static_cast<unsigned>(present)));
-#else
     XSPLIT_COPY("cg", "16");
-#endif
   } else {
     XSPLIT_COPY("ca", "4");
   }
@@ -101,6 +99,12 @@ template <class T>
 DEVICE void store_global(char* to, T value) {
   __builtin_assume(__isGlobal(to));
   *reinterpret_cast<T*>(to) = value;
+}
+
+template <class T = float>
+DEVICE T load_global(const float* from) {
+  __builtin_assume(__isGlobal(from));
+  return *reinterpret_cast<const T*>(from);
 }
 
 DEVICE void store_shared(uint32_t to, uint32_t word) {

@@ -51,24 +51,29 @@ struct RowExtras {
         v_scale(load_scale(args.v_scales, kv_head * args.v_scale_stride)) {}
 };
 
+// Where a row's result goes. `leads` is true in one of the threads that share the row.
+struct RowPlace {
+  char *out, *lse;
+
+  DEVICE RowPlace(const Args& args, const Row& row, bool leads)
+      : out(args.out +
+            2 * row.offset(args.out_batch_stride, args.out_token_stride, args.out_head_stride)),
+        lse(leads && args.lse ? args.lse + 4 * (1ll * row.token * args.q_heads + row.head)
+                              : nullptr) {}
+};
+
 // The split kernels and the merge both end here, so one split gives the same bits either way.
 class RowWriter {
  public:
-  // `leads` is true in one of the threads that share the row.
-  DEVICE static RowWriter final(const Args& args, const Row& row, RowExtras extras, float lse2,
-                                bool leads) {
+  DEVICE static RowWriter final(const Args& args, RowPlace place, RowExtras extras, float lse2) {
     float factor = args.v_scale * extras.v_scale, lse = lse2 * kLn2;
     if (extras.sink != -kInfinity) {
       const float excess = fmaf(extras.sink, kLog2e, -lse2);
       factor *= fast_reciprocal(1 + fast_exp2(excess));
       lse = fmaf(fast_log2(1 + fast_exp2(-fabsf(excess))), kLn2, fmaxf(lse, extras.sink));
     }
-    if (leads && args.lse) {
-      reinterpret_cast<float*>(args.lse)[1ll * row.token * args.q_heads + row.head] = lse;
-    }
-    const auto offset =
-        row.offset(args.out_batch_stride, args.out_token_stride, args.out_head_stride);
-    return {args.out + 2 * offset, factor, args.flags & kQBfloat16 ? kToBfloat16 : kToFloat16};
+    if (place.lse) store_global(place.lse, lse);
+    return {place.out, factor, args.flags & kQBfloat16 ? kToBfloat16 : kToFloat16};
   }
 
   DEVICE static RowWriter partial(const Args& args, const Row& row, int split, float lse2,
@@ -78,7 +83,7 @@ class RowWriter {
     return {reinterpret_cast<char*>(Scratch::out(args, index)), 1, kToScratch};
   }
 
-  // `produce(store)` calls store(dim, float4) with the normalised output.
+  // `produce(store)` calls store(dim, float4 or float2) with the normalised output.
   template <class Produce>
   DEVICE void write(Produce produce) const {
     if (kind_ == kToScratch) {
@@ -99,6 +104,11 @@ class RowWriter {
   DEVICE void store_rounded(int dim, float4 v) const {
     v = scaled(v, factor_);
     store_global(row_ + 2 * dim, uint2{pack<kType>(v.x, v.y), pack<kType>(v.z, v.w)});
+  }
+
+  template <Element kType>
+  DEVICE void store_rounded(int dim, float2 v) const {
+    store_global(row_ + 2 * dim, pack<kType>(v.x * factor_, v.y * factor_));
   }
 
   char* row_;

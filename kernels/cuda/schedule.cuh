@@ -6,6 +6,7 @@
 
 constexpr int kTile = XSPLIT_TILE;
 constexpr int kRows = XSPLIT_ROWS;
+constexpr int kGap = XSPLIT_GAP;
 
 // One index list of a sparse row.
 struct List {
@@ -184,6 +185,9 @@ class Schedule {
              __reduce_add_sync(kAllLanes, static_cast<unsigned>(own) & 0xffffff);
     teams_ = live_teams(args);
     if (blockIdx.y >= teams_) return;
+    const uint64_t batch = static_cast<unsigned>(args.batch);
+    const bool ragged = total_ != batch * __shfl_sync(kAllLanes, first_costs, 0);
+    if (ragged && total_ >= kGapsInAShare * kGap * teams_) gap_ = kGap, total_ += kGap * batch;
     // Odd lanes take the share's end, so that the two divisions cost the time of one.
     const uint64_t border = share_begin(blockIdx.y + lane_id() % 2);
     const uint64_t begin = __shfl_sync(kAllLanes, border, 0);
@@ -212,7 +216,7 @@ class Schedule {
   DEVICE int end_number(const Args& args, const Request& request, const Split& split) const {
     if (split.last) return split.number + 1;
     if (args.mode != kBalanced) return FixedSplits(args, request).end;
-    return divide((share_begin(blockIdx.y) + offset_) * teams_ - 1, total_) + 1;
+    return divide((share_begin(blockIdx.y) + offset_ - gap_) * teams_ - 1, total_) + 1;
   }
 
  private:
@@ -233,10 +237,12 @@ class Schedule {
 
   // Finds the request that holds a position of the line, 32 requests at a time.
   DEVICE void find_request(const Args& args, uint64_t position, int costs) {
+    // Lanes past the batch gain a gap too, but no position lies that far.
+    costs += gap_;
     for (unsigned sum; position >= (sum = __reduce_add_sync(kAllLanes, costs));) {
       position -= sum;
       request_ += 32;
-      costs = cost_or_zero(args, request_ + lane_id());
+      costs = cost_or_zero(args, request_ + lane_id()) + gap_;
     }
     int ends = costs;
 #pragma unroll 1
@@ -246,11 +252,11 @@ class Schedule {
     }
     const int lane = __ffs(__ballot_sync(kAllLanes, ends > static_cast<int>(position))) - 1;
     request_ += lane;
-    offset_ = __shfl_sync(kAllLanes, ends - costs, lane) - static_cast<int>(position);
+    offset_ = __shfl_sync(kAllLanes, ends - costs, lane) + gap_ - static_cast<int>(position);
   }
 
   DEVICE void leave(const Request& request) {
-    offset_ += request.cost();
+    offset_ += request.cost() + gap_;
     ++request_;
     number_ = -1;
   }
@@ -282,6 +288,6 @@ class Schedule {
   long long share_ = 0;   // tiles in this team's share
   long long offset_ = 0;  // where the current request begins, from the start of the share
   unsigned teams_ = 0;
-  int request_ = 0;
+  int gap_ = 0, request_ = 0;
   int number_ = -1;  // the current request's next split
 };

@@ -18,6 +18,6 @@ DEVICE void record_splits(const Args& args, const Schedule<kSparse>& schedule,
 
 DEVICE RowWriter writer_for(const Args& args, const Split& split, const Row& row, RowExtras extras,
                             float lse2, bool leads) {
-  return split.whole() ? RowWriter::final(args, row, extras, lse2, leads)
+  return split.whole() ? RowWriter::final(args, RowPlace(args, row, leads), extras, lse2)
                        : RowWriter::partial(args, row, split.number, lse2, leads);
 }

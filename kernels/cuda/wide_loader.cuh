@@ -9,6 +9,10 @@
 constexpr int kPanels = kKeyDims / 64;
 constexpr int kFp8Panels = kFp8Dims / 64;
 constexpr int kGroupThreads = 128;
+constexpr int kHalfDims = kValueDims / 2, kHalfPanels = kHalfDims / 64;
+
+// The halves of a tile are freed and filled apart. Dims that only keys have go with the left one.
+DEVICE constexpr int half_of(int panel) { return panel / kHalfPanels % 2; }
 
 struct Panels {
   char queries[kPanels * kPanelBytes];
@@ -16,24 +20,37 @@ struct Panels {
 };
 
 struct RingState {
-  alignas(8) uint16_t present[2][4];  // a bit for each key
-  PhaseBarrier full[2], empty[2], queries_free;
+  alignas(8) uint16_t present[2][4];     // a bit for each key
+  PhaseBarrier full[2][2], empty[2][2];  // by tile and half
+  PhaseBarrier queries_free;
+
+  DEVICE void init() {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      full[i / 2][i % 2].init(kGroupThreads);
+      empty[i / 2][i % 2].init(kGroupThreads);
+    }
+    queries_free.init(kGroupThreads);
+  }
 };
 
 // What a block has been through, across splits. It gives each barrier's phase.
 struct Progress {
-  unsigned tiles = 0, splits = 0;
+  unsigned tiles : 2 = 0, splits : 1 = 0;
 };
 
 DEVICE unsigned group_thread() { return threadIdx.x % kGroupThreads; }
 DEVICE unsigned own_chunk() { return threadIdx.x % 8; }
 
-// `kBytes` little-endian bytes at any address.
-template <int kBytes>
-DEVICE uint4 load_unaligned(const char* from) {
+// `kBytes` little-endian bytes, or zeros. Nothing waits for an aligned load until it is read.
+template <int kBytes, bool kUnalignedSource>
+DEVICE uint4 load_or_zero(Source from) {
+  if constexpr (!kUnalignedSource) return load_if<kBytes>(from.bytes, from.present);
   uint32_t words[4] = {};
 #pragma unroll
-  for (int i = 0; i < kBytes; ++i) words[i / 4] |= static_cast<uint8_t>(from[i]) << i % 4 * 8;
+  for (int i = 0; i < kBytes; ++i) {
+    if (from.present) words[i / 4] |= static_cast<uint8_t>(from.bytes[i]) << i % 4 * 8;
+  }
   return {words[0], words[1], words[2], words[3]};
 }
 
@@ -59,17 +76,15 @@ class WarpKeys {
 
   DEVICE const char* scales(int i) const { return of_row(scales_, i); }
 
+  // Asks L2 for the record's bytes from `kFirst` to `kEnd`.
+  template <int kFirst, int kEnd>
   DEVICE void prefetch() const {
     if (!record_) return;
-#if XSPLIT_PREFETCH == 1
 #pragma unroll
-    for (int byte = 0; byte < kRecordBytes; byte += 256) {
-      prefetch_to_l2(record_ + min(byte + lane_id() / 16 * 128, kRecordBytes - 1));
+    for (int byte = kFirst; byte < kEnd; byte += 256) {
+      prefetch_to_l2(record_ + min(byte + lane_id() / 16 * 128, kEnd - 1));
     }
-#elif XSPLIT_PREFETCH == 2
-    if (lane_id() < 16)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(record_), "n"(kRecordBytes));
-#endif
+    if (kFormat == Format::kV4) prefetch_to_l2(scales_);
   }
 
  private:
@@ -88,34 +103,24 @@ class Fp8Row {
   template <bool kUnalignedCache>
   DEVICE void fetch(const WarpKeys& keys, int i) {
     const Source record = keys.record(i);
-    const char* scale =
-        keys.scales(i) + (kFormat == Format::kV4 ? own_chunk() : own_chunk() / 2 * 4);
 #pragma unroll
     for (int j = 0; j < kLoads; ++j) {
-      const char* from = record.bytes + 128 * j;
-      bytes_[j] = {};
-      if (record.present && panel(j) < kFp8Panels) {
-        bytes_[j] = kUnalignedCache ? load_unaligned<16>(from)
-                                    : __ldcg(reinterpret_cast<const uint4*>(from));
-      }
+      bytes_[j] = load_or_zero<16, kUnalignedCache>(
+          {record.bytes + 128 * j, record.present && panel(j) < kFp8Panels});
     }
-    scale_ = 0;
-    if (!record.present) return;
-    if constexpr (kFormat == Format::kV4) {
-      scale_ = __ldcg(reinterpret_cast<const uint8_t*>(scale));
-    } else {
-      scale_ = kUnalignedCache ? load_unaligned<4>(scale).x
-                               : __ldcg(reinterpret_cast<const uint32_t*>(scale));
-    }
+    const char* scale = keys.scales(i) + own_chunk() / kPanelsOfWord * 4;
+    scale_ = load_or_zero<4, kUnalignedCache>({scale, record.present}).x;
   }
 
-  template <Element kType>
+  template <Element kType, int kHalf>
   DEVICE void widen(uint32_t tile, int row) const {
     // The two halves of the eight lanes begin with opposite chunks, which lie in other banks.
     const int odd = own_chunk() / 4, chunk = own_chunk() % 4 * 2;
-    const float own_scale = kFormat == Format::kV4 ? power_of_two(scale_) : __uint_as_float(scale_);
+    const float own_scale = kFormat == Format::kV4
+                                ? power_of_two(scale_ >> own_chunk() % 4 * 8 & 0xff)
+                                : __uint_as_float(scale_);
 #pragma unroll
-    for (int j = 0; j < kLoads; ++j) {
+    for (int j = kHalf * kLoads / 2; j < (kHalf + 1) * kLoads / 2; ++j) {
       const float scale = __shfl_sync(kAllLanes, own_scale, panel(j), 8);
       const auto scaled_pair = [=](uint32_t pair) {
         return pack<kWide>(float16_to_float(pair) * scale, float16_to_float(pair >> 16) * scale);
@@ -136,19 +141,21 @@ class Fp8Row {
 
  private:
   static constexpr int kLoads = kValueDims / 128;
+  static constexpr int kPanelsOfWord = kFormat == Format::kV4 ? 4 : 2;
 
   DEVICE static unsigned panel(int load) { return 2 * load + own_chunk() / 4; }
 
   uint4 bytes_[kLoads];
-  uint32_t scale_;  // of panel own_chunk()
+  uint32_t scale_;  // holds that of panel own_chunk()
 };
 
-// Copies 16-bit dims of a row into the panels from `kFirst` on.
-template <int kFirst, bool kUnalignedRow>
+// Copies a row's 16-bit dims, which begin with panel `kFirst`, into the panels of one half.
+template <int kFirst, int kHalf, bool kUnalignedRow>
 DEVICE void copy_to_panels(uint32_t panels, int row, Source source) {
   panels += panel_offset(row, own_chunk());
 #pragma unroll(kUnalignedRow ? 1 : kPanels)
   for (int p = kFirst; p < kPanels; ++p) {
+    if (half_of(p) != kHalf) continue;
     const char* from = source.bytes + 128 * (p - kFirst);
     if constexpr (kUnalignedRow) {
       copy_row_unaligned(panels + p * kPanelBytes, from, 16, source.present);
@@ -162,9 +169,10 @@ DEVICE void load_queries(const Args& args, const Request& request, const RowTile
                          Panels& panels) {
 #pragma unroll 1
   for (int r = group_thread() / 8; r < kRows; r += kGroupThreads / 8) {
-    const char* from = opaque(rows.row(args, request, r).query(args) + 16 * own_chunk());
-    copy_to_panels<0, false>(shared_address(panels.queries), r,
-                             {from, r < rows.live_rows(args, request)});
+    const Source query = {opaque(rows.row(args, request, r).query(args) + 16 * own_chunk()),
+                          r < rows.live_rows(args, request)};
+    copy_to_panels<0, 0, false>(shared_address(panels.queries), r, query);
+    copy_to_panels<0, 1, false>(shared_address(panels.queries), r, query);
   }
 }
 
@@ -179,27 +187,26 @@ class TileLoader {
     }
   }
 
+  template <int kHalf>
   DEVICE void deliver(uint32_t tile, bool fnuz) {
 #pragma unroll(kUnalignedCache ? 1 : WarpKeys::kOwnRows)
     for (int i = 0; i < WarpKeys::kOwnRows; ++i) {
       const Source record = keys_.record(i);
-      copy_to_panels<kFp8Panels, kUnalignedCache>(tile, WarpKeys::row(i),
-                                                  {record.bytes + kWideOffset, record.present});
+      copy_to_panels<kFp8Panels, kHalf, kUnalignedCache>(
+          tile, WarpKeys::row(i), {record.bytes + kWideOffset, record.present});
     }
     if constexpr (kFp8Panels > 0)
-      fnuz ? widen<Element::kE4m3fnuz>(tile) : widen<Element::kE4m3fn>(tile);
+      fnuz ? widen<Element::kE4m3fnuz, kHalf>(tile) : widen<Element::kE4m3fn, kHalf>(tile);
   }
 
-  DEVICE uint16_t present() const { return keys_.present(); }
-
  private:
-  template <Element kType>
+  template <Element kType, int kHalf>
   DEVICE void widen(uint32_t tile) {
 #pragma unroll(kUnalignedCache ? 1 : WarpKeys::kOwnRows)
     for (int i = 0; i < WarpKeys::kOwnRows; ++i) {
       Fp8Row& row = fp8_[kUnalignedCache ? 0 : i];
       if constexpr (kUnalignedCache) row.fetch<true>(keys_, i);
-      row.widen<kType>(tile, WarpKeys::row(i));
+      row.widen<kType, kHalf>(tile, WarpKeys::row(i));
     }
   }
 
@@ -207,40 +214,47 @@ class TileLoader {
   Fp8Row fp8_[WarpKeys::kOwnRows];
 };
 
-// Fills the ring with a split's tiles. A tile is looked up three steps ahead, asked of L2 two steps
-// ahead, and fetched one step ahead.
+// Fills the ring with a split's tiles. Loads that end in registers are waited for all together, so
+// whatever they read is asked of L2 a step earlier.
 template <bool kUnalignedCache>
 DEVICE void load_split(const Args& args, const Request& request, const Split& split,
                        const RowTile& rows, Panels& panels, RingState& state, Progress& progress) {
-  const int steps = split.tiles();
+  const int steps = split.tiles(), key = WarpKeys::found_row();
   if (steps == 0) return;
   const LatentKeys keys(args, request, split);
-  const auto locate = [&](int step, WideIndex found) {
-    const WarpKeys located(keys.locate(step, WarpKeys::found_row(), found));
-    if constexpr (!kUnalignedCache) located.prefetch();
-    return located;
-  };
-  const WideIndex first = keys.look_up(0, WarpKeys::found_row());
-  WideIndex found = keys.look_up(1, WarpKeys::found_row());
-  WarpKeys next = locate(0, first);
+  const WideIndex first = keys.look_up(0, key);
+  WideIndex found = keys.look_up(1, key);
+  state.queries_free.wait(++progress.splits);
+  load_queries(args, request, rows, panels);
+  WarpKeys next(keys.locate(0, key, first));
   TileLoader<kUnalignedCache> loader;
 
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ++progress.tiles) {
-    const WideIndex later = keys.look_up(step + 2, WarpKeys::found_row());
-    loader.fetch(next);
-    next = locate(step + 1, found);
-    if (step == 0) {
-      state.queries_free.wait(++progress.splits % 2);
-      load_queries(args, request, rows, panels);
+    const WarpKeys current = next;
+    next = WarpKeys(keys.locate(step + 1, key, found));
+    found = keys.look_up(step + 2, key);
+    loader.fetch(current);
+    if constexpr (kFp8Panels > 0) {
+      next.prefetch<0, kRecordBytes>();
+      if (const char* entry = keys.listed_entry(step + 3, key)) prefetch_to_l2(entry);
     }
+
     const int slot = progress.tiles % 2;
-    state.empty[slot].wait((progress.tiles / 2 + 1) % 2);
-    loader.deliver(shared_address(panels.tiles[slot]), keys.is_fnuz(step));
-    const uint16_t present = loader.present();
-    if (lane_id() == 0) state.present[slot][group_thread() / 32] = present;
-    state.full[slot].await_copies();
-    state.full[slot].arrive();
-    found = later;
+    const auto fill = [&](auto half, auto then) {
+      state.empty[slot][half].wait((progress.tiles / 2 + 1) % 2);
+      loader.template deliver<half>(shared_address(panels.tiles[slot]), keys.is_fnuz(step));
+      then();
+      state.full[slot][half].await_copies();
+      state.full[slot][half].arrive();
+    };
+    fill(Constant<0>{}, [&] {
+      const uint16_t present = current.present();
+      if (lane_id() == 0) state.present[slot][group_thread() / 32] = present;
+      // The right half is freed too late for a trip to memory.
+      if constexpr (kFp8Panels == 0 && XSPLIT_PREFETCH)
+        current.prefetch<2 * kHalfDims, 2 * kValueDims>();
+    });
+    fill(Constant<1>{}, [] {});
   }
 }

@@ -96,9 +96,8 @@ def _compile(target: Target, variant: Variant, stages: int, registers: int) -> A
     else:
         gpu = GPUTarget("cuda", int(target.arch.removeprefix("sm_")), target.wave_size)
         options["maxnreg"] = registers
-        if target.arch == "sm_90" and not target.has_wgmma:
-            # The twin: laid out and lowered as for sm_120, and only assembled for Hopper.
-            options["arch"] = "sm120"
+        if gpu.arch >= 90 and not cfg.wgmma:
+            options["arch"] = "sm120"  # lowers products to mma.sync, for any of these GPUs
     kernel = triton.compile(source, target=gpu, options=options)
     if getattr(kernel.metadata, "global_scratch_size", 0):
         raise RuntimeError(f"{variant.name} needs Triton's global scratch, which xsplit omits")

@@ -12,7 +12,7 @@ from ._options import Options
 from ._plan import Plan, launch_for
 from ._policies import schedule_for
 from ._problem import Problem
-from ._schedule import Extent, Split, dense_extent, split_batch
+from ._schedule import Extent, Split, dense_extent
 from ._shapes import Shape, SparseShape
 from ._spec.targets import DeviceFacts, target_for
 
@@ -75,5 +75,4 @@ def explain(
     )
     launch = launch_for(plan, problem)
     extents = [Extent(0, n, extra) if sparse else dense_extent(n, q_len, 0, window) for n in lens]
-    splits = split_batch(launch.schedule, extents, launch.kernel.tile, launch.teams)
-    return Explanation(plan, launch, splits)
+    return Explanation(plan, launch, launch.splits_of(extents))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from ._problem import Problem
-from ._schedule import Extent, live_teams, positional_chunk
+from ._schedule import Extent, Split, live_teams, positional_chunk, split_batch
 from ._shapes import Shape, group_size
 from ._spec.variant import Variant
 from ._splits import UNSPLIT, Balanced, Positional, Schedule, SplitConfig, ceil_div
@@ -14,8 +14,8 @@ from ._splits import UNSPLIT, Balanced, Positional, Schedule, SplitConfig, ceil_
 _RAGGED_OVERSUBSCRIPTION = 4
 # The share of the GPU worth keeping when teams are dropped to fit the batch evenly.
 _EVEN_FIT = 0.85
-# Up to this many keys, the merge's launch costs more than splitting saves.
-_SHORT_KEYS = 256
+# Splitting must spare the busiest block this many tiles, or the merge costs more than it saves.
+_MERGE_TILES = 3
 _MAX_TEAMS = 2**15
 MERGE_COLUMN_DIMS = 4  # a merge thread holds this many dims of one head
 _SPLITS_IN_FLIGHT = 8  # of one merge thread
@@ -34,11 +34,13 @@ class Kernel:
     tile: int
     blocks: int  # how many the whole device holds at once
     family: str
+    gap: int = 0
 
     @classmethod
     def of(cls, variant: Variant, sm_count: int) -> Self:
         blocks = variant.blocks_per_sm * sm_count
-        return cls(variant.name, variant.rows, variant.tile, blocks, variant.family or variant.name)
+        family = variant.family or variant.name
+        return cls(variant.name, variant.rows, variant.tile, blocks, family, variant.gap)
 
 
 class Scratch(NamedTuple):
@@ -78,6 +80,9 @@ class Launch:
     @property
     def grid(self) -> tuple[int, int]:
         return self.kv_heads * self.row_tiles, self.teams
+
+    def splits_of(self, extents: Sequence[Extent]) -> list[list[Split]]:
+        return split_batch(self.schedule, extents, self.kernel.tile, self.teams, self.kernel.gap)
 
 
 def _best_fit(kernels: Sequence[Kernel], rows: int) -> Kernel:
@@ -136,13 +141,15 @@ def _balanced_teams(problem: Problem, kernel: Kernel, schedule: Balanced) -> int
     if problem.ragged:
         spare = kernel.blocks * _RAGGED_OVERSUBSCRIPTION * kernel.rows
         teams = min(resident_teams(kernel, shape), spare // (shape.q_heads * problem.max_q_len))
-    keys = min(problem.max_keys + problem.max_extra_keys, problem.window or 2**31)
-    if teams < 2 or keys * shape.key_bytes <= _SHORT_KEYS * 512:
+    # More splits than the merge has in flight would cost it a second trip to memory.
+    teams = min(teams, batch * _MAX_MERGE_WAYS * _SPLITS_IN_FLIGHT)
+    if teams < 2:
         return None
-    total = batch * _most_tiles(problem, kernel.tile)
-    teams = live_teams(schedule, _even_teams(teams, batch), batch, total, kernel.tile)
-    whole_requests = teams == 1 or (problem.lengths_known and batch % teams == 0)
-    return None if whole_requests else teams
+    tiles = _most_tiles(problem, kernel.tile)
+    unsplit = ceil_div(batch, teams) * tiles
+    teams = live_teams(schedule, _even_teams(teams, batch), batch, batch * tiles, kernel.tile)
+    saved = unsplit - ceil_div(batch * tiles, teams) if problem.lengths_known else tiles - 1
+    return teams if teams > 1 and saved >= _MERGE_TILES else None
 
 
 def lay_out(problem: Problem, kernel: Kernel, schedule: Schedule) -> Launch:

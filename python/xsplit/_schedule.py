@@ -3,12 +3,14 @@
 The tiles of all requests form one line, and each team takes an equal share of it. A team is one
 block for each KV head and row tile. Under `Balanced` a share's ends cut requests; under the other
 rules requests are cut beforehand, and a split goes to the team whose share holds its first tile.
+In a ragged batch a gap precedes each request, so that a share of many short ones has fewer tiles.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ._spec.abi import GAPS_IN_A_SHARE
 from ._splits import Balanced, Positional, Schedule, ceil_div
 
 
@@ -97,7 +99,7 @@ def _fixed_splits(
 
 
 def split_batch(
-    schedule: Schedule, extents: Sequence[Extent], tile: int, teams: int
+    schedule: Schedule, extents: Sequence[Extent], tile: int, teams: int, gap: int = 0
 ) -> list[list[Split]]:
     """The splits of each request. Every request has at least one."""
     all_runs = [_Runs.of(extent, tile) for extent in extents]
@@ -105,6 +107,9 @@ def split_batch(
     if not total:
         return []
     teams = live_teams(schedule, teams, len(extents), total, tile)
+    if total == len(extents) * all_runs[0].cost or total < GAPS_IN_A_SHARE * gap * teams:
+        gap = 0
+    total += gap * len(extents)
 
     def share_begin(team: int) -> int:
         return team * total // teams
@@ -114,7 +119,7 @@ def split_batch(
 
     batch, offset = [], 0
     for request, (extent, runs) in enumerate(zip(extents, all_runs, strict=True)):
-        splits = []
+        splits, offset = [], offset + gap
         if isinstance(schedule, Balanced):
             for team in range(team_at(offset), team_at(offset + runs.cost - 1) + 1):
                 begin, end = max(0, share_begin(team) - offset), share_begin(team + 1) - offset

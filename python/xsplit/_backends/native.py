@@ -34,7 +34,8 @@ class NativeBackend:
         self.name = name
         self._driver = driver
         self._wheel = _wheels.find(driver.facts.arch, name)
-        self._merge = next(v for v in variants(self._wheel.target, name) if v.name == MERGE)
+        merges = (v for v in variants(self._wheel.target, name) if v.name.startswith(MERGE))
+        self._merges = sorted(merges, key=lambda v: v.blocks_per_sm)
         # Loading one kernel now finds a driver that is too old while dispatch can still fall back.
         self._wheel.load(driver, name, MERGE)
 
@@ -50,18 +51,21 @@ class NativeBackend:
     def _bind(self, name: str, grid: tuple[int, int]) -> Launcher:
         return self._driver.bind(self._wheel.load(self._driver, self.name, name), grid)
 
-    def _merge_grid(self, problem: Problem, launch: Launch) -> tuple[int, int]:
+    def _bind_merge(self, problem: Problem, launch: Launch) -> Launcher:
         """Blocks over one token's columns, and over tokens; the kernel strides over the rest."""
         columns = problem.shape.q_heads * problem.shape.value_dim // MERGE_COLUMN_DIMS
-        across = ceil_div(columns * launch.merge_ways, self._merge.threads)
-        resident = self._merge.blocks_per_sm * self._driver.facts.sm_count
-        return across, min(problem.tokens, ceil_div(resident, across))
+        for merge in self._merges:
+            across = ceil_div(columns * launch.merge_ways, merge.threads)
+            tokens = max(1, merge.blocks_per_sm * self._driver.facts.sm_count // across)
+            if tokens >= problem.tokens:
+                break
+        return self._bind(merge.name, (across, min(problem.tokens, tokens)))
 
     def prepare(self, problem: Problem, launch: Launch, operands: Operands, out: Tensor) -> Runner:
         scalars = abi.pack_scalars(scalar_fields(problem, launch, operands, out))
         launchers = [self._bind(launch.kernel.name, launch.grid)]
         if launch.merges:
-            launchers.append(self._bind(MERGE, self._merge_grid(problem, launch)))
+            launchers.append(self._bind_merge(problem, launch))
         submit = self._driver.submit
 
         def run(inputs: Operands, out: Tensor, lse: Tensor | None, scratch: Tensor | None) -> None:

@@ -54,8 +54,8 @@ def triton_kernels(facts: DeviceFacts, shape: Shape) -> tuple[Kernel, ...]:
 def _likely_splits(problem: Problem, launch: Launch) -> int:
     """How many splits of a row the merge should read at once."""
     if isinstance(launch.schedule, Balanced):
-        # Those of an even batch; one request that takes every team then needs 8 rounds at most.
-        return ceil_div(launch.teams, min(problem.batch, 8))
+        # Those of an even batch, or as many as the rows leave threads for.
+        return max(ceil_div(launch.teams, problem.batch), min(launch.teams, 4 * launch.merge_ways))
     # From the rule alone, since it fixes the order of the sum.
     return ceil_div(launch.schedule.max_chunks, 4)
 

@@ -12,7 +12,6 @@ from .. import _api, _plan
 from .._plan import Plan
 from .._policies import POLICIES
 from .._requests import Batch
-from .._schedule import split_batch
 from .._trace import CallRecord, trace
 from .compare import GateFailure, Pair, assert_close, require
 from .inputs import Call
@@ -77,7 +76,7 @@ class Subject:
             Batch(problem, given, out.dtype).requests,
         )
         extents = [request.extent for request in requests]
-        expected = split_batch(launch.schedule, extents, launch.kernel.tile, launch.teams)
+        expected = launch.splits_of(extents)
         predicted = [len(s) for r, s in zip(requests, expected, strict=True) for _ in r.tokens]
         recorded = record.splits()
         made = [recorded[token] for request in requests for token in request.tokens]

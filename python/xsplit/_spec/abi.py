@@ -9,6 +9,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 MAX_STEPS = 8
+GAPS_IN_A_SHARE = 4  # requests get no gaps where a share is shorter than this many
 ENTRY = "xsplit_kernel"  # the symbol of every native kernel
 
 
@@ -128,6 +129,7 @@ def c_header() -> str:
         "// Generated from xsplit/_spec/abi.py.",
         "#pragma once",
         f"constexpr int kMaxSteps = {MAX_STEPS};",
+        f"constexpr int kGapsInAShare = {GAPS_IN_A_SHARE};",
         *(f"constexpr int {_constant(mode.name)} = {mode.value};" for mode in Mode),
         *(f"constexpr int {_constant(flag)} = 1 << {bit};" for bit, flag in enumerate(FLAGS)),
         "struct Args {",

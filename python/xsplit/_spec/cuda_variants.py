@@ -35,6 +35,7 @@ def _decode(target: Target) -> Iterator[Variant]:
                         serves=tuple(KernelKey("decode", d, cache, dims, dims) for d in dtypes),
                         rows=rows,
                         tile=16 * warps,
+                        gap=1,
                         family=family,
                     )
 
@@ -59,6 +60,7 @@ def _latent(target: Target) -> Iterator[Variant]:
                 serves=(key,),
                 rows=rows,
                 tile=32,
+                gap=2,
                 family=family,
             )
         if target.has_wgmma:
@@ -68,14 +70,16 @@ def _latent(target: Target) -> Iterator[Variant]:
                 "latent_wide.cu",
                 threads=384,
                 blocks_per_sm=1,
-                defines=defines | {"PREFETCH": 2},
+                defines=defines | {"DELAY": 1, "PREFETCH": 1},
                 serves=(key,),
                 rows=64,
                 tile=64,
+                gap=2,
             )
 
 
 def variants(target: Target) -> Iterator[Variant]:
-    yield Variant(MERGE, "cuda", "merge.cu", threads=128, blocks_per_sm=6)
+    yield Variant(f"{MERGE}_small", "cuda", "merge.cu", 128, 4, {"GUESSES": 1})
+    yield Variant(MERGE, "cuda", "merge.cu", 128, 8, {"GUESSES": 0})
     yield from _decode(target)
     yield from _latent(target)

@@ -31,20 +31,17 @@ _ANY = 16
 
 _HOPPER: _Table = {
     "half": {
-        2: Tiling(16, 64, 4, 4, 3),
+        2: Tiling(16, 64, 4, 4, 2),
         4: Tiling(16, 64, 4, 3, 2),
         8: Tiling(16, 64, 4, 3, 1),
         _ANY: Tiling(16, 32, 4, 3, 1),
     },
     "fp8": {4: Tiling(16, 64, 4, 4, 2), 8: Tiling(16, 64, 8, 4, 1), _ANY: Tiling(16, 32, 8, 3, 1)},
     "latent": {_ANY: Tiling(16, 64, 4, 2, 1)},
-    "packed": {_ANY: Tiling(16, 64, 8, 3, 1)},
+    "packed": {_ANY: Tiling(16, 32, 4, 2, 2)},
 }
 # For many rows, where twice as many still fit the registers.
-_HOPPER_TALL: _Table = {
-    "half": {4: Tiling(32, 64, 4, 3, 2)},
-    "latent": {_ANY: Tiling(32, 64, 8, 2, 1)},
-}
+_HOPPER_TALL: _Table = {"latent": {_ANY: Tiling(32, 64, 8, 2, 1)}}
 _OTHER_NVIDIA: _Table = {
     "half": {
         2: Tiling(16, 64, 4, 3, 2),

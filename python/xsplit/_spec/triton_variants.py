@@ -9,6 +9,7 @@ from .triton_tilings import MERGE_TILINGS, Tiling, cache_kind, slabs, tilings
 from .variant import MERGE, KernelKey, Variant
 
 _HALVES = ("bfloat16", "float16")
+_PLAIN_SPARSE_KEY = KernelKey("sparse_decode", "bfloat16", "bfloat16", 576, 512)
 _COMMON_KEYS = (
     *(
         KernelKey("decode", dtype, cache, width, width)
@@ -19,7 +20,7 @@ _COMMON_KEYS = (
     *(KernelKey("mla_decode", dtype, dtype, 576, 512) for dtype in _HALVES),
     KernelKey("sparse_decode", "bfloat16", "v4", 512, 512),
     KernelKey("sparse_decode", "bfloat16", "v32", 576, 512),
-    KernelKey("sparse_decode", "bfloat16", "bfloat16", 576, 512),
+    _PLAIN_SPARSE_KEY,
 )
 _COMMONEST_KEY = KernelKey("decode", "bfloat16", "bfloat16", 128, 128)  # also with biases or a tree
 
@@ -41,6 +42,9 @@ class Constants:
     head_dim: int = 0
     value_dim: int = 0
     has_e4m3fn: bool = False  # the GPU converts the cache's fp8 itself
+    # Where registers are short, Triton's ptxas 12.8 can read a wgmma descriptor before it is set.
+    # So only latent kernels use wgmma, and only those that the gate runs on Hopper.
+    wgmma: bool = False
     lags: bool = False  # a tile is read in one step of the loop and used in the next
     # What `adapted` adds.
     unaligned: bool = False
@@ -106,9 +110,8 @@ def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
     dtypes = _HALVES if key.cache.startswith("float8") else (key.dtype,)
     widths = "x".join(map(str, dict.fromkeys([key.head_dim, key.value_dim])))
     stores_e4m3fn = key.cache == "float8_e4m3fn" or cache_kind(key) == "packed"
-    # Triton pipelines no load that reaches two products through registers.
-    mma_sync = target.backend == "cuda" and not target.has_wgmma
     kind = cache_kind(key)
+    wgmma = target.has_wgmma and key.operator != "decode" and key in _COMMON_KEYS
     return Variant(
         f"{key.operator}_{key.cache}_d{widths}_r{tiling.rows}",
         "triton",
@@ -120,7 +123,10 @@ def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
             "cache": key.cache,
             "head_dim": key.head_dim,
             "value_dim": key.value_dim,
-            "lags": kind == "packed" or (kind == "latent" and mma_sync),
+            # Triton pipelines no load that reaches two products through registers.
+            "lags": kind == "packed"
+            or (kind == "latent" and target.backend == "cuda" and not wgmma),
+            "wgmma": wgmma,
             "stages": tiling.stages,
             "overlaps": _capability(target) >= 90,
             "has_e4m3fn": stores_e4m3fn and _capability(target) >= 90,
@@ -141,7 +147,7 @@ def adapted(variant: Variant, **needs: bool) -> Variant:
     """`variant` with what a call needs and most do not. Its tiles and sums stay the same."""
     needs["fnuz"] = needs.get("fnuz", False) and bool(variant.defines["has_e4m3fn"])
     added = sorted(name for name, needed in needs.items() if needed)
-    defines = variant.defines | dict.fromkeys(added, True)
+    defines = variant.defines | dict.fromkeys(added, True) | ({"wgmma": False} if added else {})
     return replace(variant, name="_".join([variant.name, *added]), defines=defines)
 
 
@@ -166,11 +172,11 @@ def variants(target: Target) -> Iterator[Variant]:
     # gfx942's own fp8 is e4m3fnuz, so that is what its engines store.
     fp8 = "float8_e4m3fnuz" if target.arch == "gfx942" else "float8_e4m3fn"
     keys = [key._replace(cache=fp8) if key.cache == "fp8" else key for key in _COMMON_KEYS]
+    if target.backend == "cuda" and not target.has_wgmma:
+        keys.remove(_PLAIN_SPARSE_KEY)  # it spills there, which only the JIT allows
     if not target.shipped:
         keys = [key for key in keys if key.dtype == "bfloat16" and key.head_dim not in (64, 256)]
     yield from merge_variants(target)
     yield from {v.name: v for key in keys for v in split_variants(target, key)}.values()
-    if target.shipped:
-        # Taller tiles have no registers left for these options, and a wheel's kernels never spill.
-        lowest = split_variants(target, _COMMONEST_KEY)[0]
-        yield from (adapted(lowest, biased=True), adapted(lowest, tree=True))
+    for variant in split_variants(target, _COMMONEST_KEY) if target.shipped else ():
+        yield from (adapted(variant, biased=True), adapted(variant, tree=True))

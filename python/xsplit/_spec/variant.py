@@ -30,6 +30,7 @@ class Variant:
     serves: tuple[KernelKey, ...] = ()
     rows: int = 0  # (query, head) pairs of one KV head that a block holds
     tile: int = 0  # keys; splits begin at multiples of it
+    gap: int = 0  # what it costs a block to begin another request, in tiles
     # Variants of one family give each row the same bits, so a batch-invariant policy may switch
     # between them. Empty: a family of its own.
     family: str = ""
