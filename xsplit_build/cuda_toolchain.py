@@ -55,11 +55,15 @@ def compile_variant(target: Target, variant: Variant, work: Path) -> tuple[bytes
     if "Potential Performance Loss" in report:
         raise BuildError(f"cuda/{variant.name} for {target.name} would be slow:\n{report}")
     ptx = next(work.glob("*.ptx")).read_text()
+    shared = _total(r"xsplit_dynamic_shared_bytes = (\d+)", ptx)
+    if variant.serves:
+        # Blocks that launch early go wherever they fit, and an SM with one too many ends late.
+        shared = max(shared, target.sm_shared_bytes // (variant.blocks_per_sm + 1))
     resources = Resources(
         abi.ENTRY,
         variant.threads,
         registers=_total(r"Used (\d+) registers", report),
-        dynamic_shared_bytes=_total(r"xsplit_dynamic_shared_bytes = (\d+)", ptx),
+        dynamic_shared_bytes=shared,
         static_shared_bytes=_total(r"(\d+) bytes smem", report),
         spill_bytes=_total(r"(\d+) bytes (?:stack frame|spill stores)", report),
         overlaps="griddepcontrol.wait" in ptx,

@@ -21,16 +21,16 @@ constexpr int kElementBytes = kFp8 ? 1 : 2;
 constexpr int kWarps = XSPLIT_THREADS / 32;
 constexpr int kWarpKeys = 16;
 constexpr int kRowGroups = kRows / 8;
-constexpr int kPitch = kDims * kElementBytes + 16;   // the padding spreads ldmatrix over the banks
+constexpr int kPitch = kDims * kElementBytes;
 constexpr int kStageBytes = 2 * kWarpKeys * kPitch;  // keys, then values
 constexpr int kOutputPitch = kDims + 4;
 static_assert(kTile == kWarps * kWarpKeys && kRows % 8 == 0 && kRowGroups <= kWarps &&
               kStages >= 2);
 
-union alignas(16) WarpShared {
+union alignas(128) WarpShared {
   struct {
     char ring[kStages * kStageBytes];
-    int pages[kStages][32];
+    int pages[kStages][kWarpKeys];
   };
   // Once the split's last tile is done.
   struct {
@@ -43,6 +43,7 @@ struct Shared {
   WarpShared warps[kWarps];
   uint2 queries[kRowGroups][kDims / 16][32];  // each lane's part of a QueryTile
   RowOptions options[kRows];
+  RowOutlet outlets[kRows];
   float scales[kRows];
 };
 
@@ -68,8 +69,8 @@ class Loader {
 
   DEVICE int look_up(int step) const { return table_.look_up(args_, own_key_ + step * kTile); }
 
-  DEVICE int copied_page(int step, const int& slot) const {
-    return table_.copied_page(args_, own_key_ + step * kTile, slot);
+  DEVICE int copied_page(int step, const int* slots) const {
+    return table_.copied_page(args_, own_key_ + step * kTile, lane_id() % kWarpKeys, slots);
   }
 
   // Fills a stage, and fetches the page id of the step that will refill it.
@@ -78,9 +79,10 @@ class Loader {
       const int key = own_key_ + step * kTile;
       if (args_.draft_mask && is_unused_draft(args_, request_, key)) page = kNoPage;
       const Source row = locate_key(args_, head_, page_stride_, token_stride_, page, key);
-      copy_rows<kDims * kElementBytes, kPitch>(shared_address(own.ring) + stage * kStageBytes, row,
-                                               0, args_.flags & kUnaligned);
-      table_.copy_entry(args_, key + kStages * kTile, own.pages[stage][lane_id()]);
+      copy_rows<kPitch>(shared_address(own.ring) + stage * kStageBytes, row,
+                        args_.flags & kUnaligned);
+      if (lane_id() < kWarpKeys)
+        table_.copy_entry(args_, key + kStages * kTile, lane_id(), own.pages[stage]);
     }
     commit_copies();
   }
@@ -226,6 +228,8 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
   }
 
   if (warp == kWarps - 1) record_splits(args, schedule, request, split);
+  if (warp == kWarps - 2 && lane_id() < rows.live_rows(args, request))
+    shared.outlets[lane_id()] = {args, split, rows.row(args, request, lane_id()), rows.kv_head};
   if (warp < kRowGroups) group.store(args, request, warp, shared);
   __syncthreads();
 
@@ -236,9 +240,8 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
     wait_for_copies<kStages - 1>();
     __syncwarp();
     const uint32_t tile = shared_address(own.ring) + stage * kStageBytes;
-    const uint32_t keys = tile + keys_offset<kPitch>();
-    const uint32_t values = tile + kWarpKeys * kPitch + values_offset<kPitch>();
-    const int next_page = loader.copied_page(step + kStages, own.pages[stage][lane_id()]);
+    const auto keys = keys_in<kPitch>(tile), values = values_in<kPitch>(tile).down(kWarpKeys);
+    const int next_page = loader.copied_page(step + kStages, own.pages[stage]);
 
     Scores scores = {};
     multiply_keys<kCache, kDims>(scores, keys,
@@ -267,8 +270,7 @@ DEVICE void merge_warps(const Args& args, const Request& request, const Split& s
   const int first_dim = threadIdx.x % kRowThreads * 4, live_rows = rows.live_rows(args, request);
 #pragma unroll 1
   for (int r = threadIdx.x / kRowThreads; r < live_rows; r += XSPLIT_THREADS / kRowThreads) {
-    const Row row = rows.row(args, request, r);
-    const RowExtras extras(args, row.head, rows.kv_head);
+    const RowOutlet outlet = shared.outlets[r];
     float top = kLowest, sum = 0, weights[kWarps];
 #pragma unroll
     for (const WarpShared& warp : shared.warps) top = fmaxf(top, warp.tops[r]);
@@ -287,7 +289,7 @@ DEVICE void merge_warps(const Args& args, const Request& request, const Split& s
         add_scaled(outs[i], reinterpret_cast<const float4*>(dims)[i * kRowThreads], weights[w]);
       }
     }
-    writer_for(args, split, row, extras, normaliser.lse2, first_dim == 0).write([&](auto store) {
+    outlet.writer(args, split, normaliser.lse2, first_dim == 0).write([&](auto store) {
 #pragma unroll
       for (int i = 0; i < kDims / 4 / kRowThreads; ++i) {
         store(first_dim + 4 * i * kRowThreads, scaled(outs[i], normaliser.factor));

@@ -41,25 +41,27 @@ struct Walk {
 // A kernel that is short of registers passes shared memory for the warp to keep these in.
 template <bool kSparse, class Work, class Parking = decltype(nullptr)>
 DEVICE void for_each_split(const Args& args, Work work, Parking parking = nullptr) {
-  // The merge should be resident by the time this kernel ends. Any other successor would only take
-  // the places of blocks that have yet to start.
-  if (args.merges) let_successor_launch();
   // Lists without lengths are scheduled from the arguments alone, while the predecessor runs.
   const bool reads_lengths =
       !kSparse || args.main_lengths || args.main_indptr || args.extra_lengths || args.extra_indptr;
   const RowTile rows(args);
   if (reads_lengths) wait_for_predecessor();
-  Walk<kSparse> walk{rows, Schedule<kSparse>(args)};
-  while (walk.schedule.next(args, walk.request, walk.split)) {
+  // The successor starts no earlier, or calls would queue up on the SMs without end.
+  const auto begin = [] {
     if (kSparse) wait_for_predecessor();
     let_successor_launch();
+  };
+  Walk<kSparse> walk{rows, Schedule<kSparse>(args)};
+  while (walk.schedule.next(args, walk.request, walk.split)) {
     if (walk.rows.live_rows(args, walk.request) <= 0) continue;
     if constexpr (std::is_null_pointer_v<Parking>) {
+      begin();
       work(walk.schedule, walk.request, walk.split, walk.rows);
     } else {
       __syncwarp();
       if (lane_id() == 0) *parking = walk;
       __syncwarp();
+      begin();
       work(parking->schedule, parking->request, parking->split, parking->rows);
       walk.rows = parking->rows;
       walk.schedule = parking->schedule;

@@ -43,25 +43,6 @@ DEVICE void prefetch_to_l2(const char* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
-// Zeros without `present`. As C++, this would end in moves that wait for the load.
-template <int kBytes>
-DEVICE uint4 load_if(const char* from, bool present) {
-  uint4 v = {};
-#define XSPLIT_LOAD(shape, to)                                                                    \
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cg" shape ".b32 " to ", [%4];}" \
-               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)                                       \
-               : "l"(from), "r"(static_cast<unsigned>(present))                                   \
-               : "memory")
-  if constexpr (kBytes == 16) {
-    XSPLIT_LOAD(".v4", "{%0, %1, %2, %3}");
-  } else {
-    static_assert(kBytes == 4);
-    XSPLIT_LOAD("", "%0");
-  }
-#undef XSPLIT_LOAD
-  return v;
-}
-
 DEVICE void store_shared(uint32_t to, uint4 v) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z),
                "r"(v.w)

@@ -19,8 +19,12 @@ constexpr bool kHasTail = kKeyDims > kValueDims;
 // In the softmax, eight threads share a row, with four keys each.
 constexpr int kRowThreads = kTile / 4;
 constexpr int kScorePitch = kTile + 4, kWeightPitch = kTile + 8, kOutputPitch = kValueDims + 4;
+// The threads that bring a row's query, and write its result.
+constexpr int kRowWorkers = XSPLIT_THREADS / kRows;
+constexpr int kQueryPitch = 2 * kKeyDims + 32;
+static_assert(kRows * kQueryPitch <= sizeof Stage::records);
 
-struct alignas(16) Shared {
+struct Shared {
   union {
     Ring ring;
     float outputs[kRows * kOutputPitch];
@@ -31,31 +35,38 @@ struct alignas(16) Shared {
   float query_factors[kParts][kRows];           // undo the scaling to float16
   uint2 tail_queries[kSlices][kRowGroups][32];  // no registers are left for them
   float2 tops_and_sums[kRows];
-  RowExtras extras[kRows];
+  RowOutlet outlets[kRows];
   Walk<kSparse> walks[kWarps];
 };
 
 DEVICE bool holds_fp8(int part) { return part * kPartDims < kFp8Dims; }
 
+// The thread's share of its row.
+DEVICE void copy_query(const char* row, char* queries) {
+  const int first = threadIdx.x % kRowWorkers * 16;
+  const uint32_t to = shared_address(queries) + threadIdx.x / kRowWorkers * kQueryPitch + first;
+#pragma unroll
+  for (int byte = 0; byte < 2 * kKeyDims; byte += 16 * kRowWorkers) {
+    if (first + byte < 2 * kKeyDims) copy_async<16>(to + byte, row + first + byte, true);
+  }
+}
+
 // A warp's share of the scores.
 class Scorer {
  public:
-  DEVICE explicit Scorer(unsigned warp) : slice_(warp % kSlices), first_key_(warp / kSlices * 16) {}
-
-  DEVICE void load_queries(int n, const char* row) {
-#pragma unroll
-    for (int i = 0; i < kSliceParts; ++i) parts_[i][n].load(row, part(i) * kPartDims, is_fp8(i));
-    if (kHasTail) tail_[n].load(row, tail_dim(), false);
-  }
-
-  // Once the queries have arrived.
-  DEVICE void prepare(const Args& args, Shared& shared) {
+  DEVICE Scorer(const Args& args, unsigned warp, const char* queries, Shared& shared)
+      : slice_(warp % kSlices), first_key_(warp / kSlices * 16) {
 #pragma unroll
     for (int n = 0; n < kRowGroups; ++n) {
-      if (kHasTail && first_key_ == 0)
-        shared.tail_queries[slice_][n][lane_id()] = tail_[n].steps[0];
+      const char* row = queries + (8 * n + lane_id() / 4) * kQueryPitch;
+      if (kHasTail && first_key_ == 0) {
+        QueryTile<kTailDims> tail;
+        tail.load(row, tail_dim(), false);
+        shared.tail_queries[slice_][n][lane_id()] = tail.steps[0];
+      }
 #pragma unroll
       for (int i = 0; i < kSliceParts; ++i) {
+        parts_[i][n].load(row, part(i) * kPartDims, is_fp8(i));
         if (!is_fp8(i)) continue;
         const float factor = parts_[i][n].rescale_to_float16(args);
         if (first_key_ == 0 && lane_id() % 4 == 0)
@@ -65,17 +76,16 @@ class Scorer {
   }
 
   DEVICE void score(const Stage& stage, bool fnuz, Shared& shared) const {
-    const uint32_t keys =
-        shared_address(stage.records) + first_key_ * kPitch + keys_offset<kPitch>();
+    const auto keys = keys_in<kPitch>(shared_address(stage.records) + first_key_ * kPitch);
     Scores scores = {};
     if constexpr (kHasTail) {
       const auto queries = [&](int n, int) { return shared.tail_queries[slice_][n][lane_id()]; };
-      multiply_keys<kWide, kTailDims>(scores, keys + record_offset(tail_dim()), queries);
+      multiply_keys<kWide, kTailDims>(scores, keys.along(row_offset(tail_dim())), queries);
     }
 #pragma unroll
     for (int i = 0; i < kSliceParts; ++i) {
       if (!is_fp8(i)) {
-        multiply_keys<kWide>(scores, keys + record_offset(part(i) * kPartDims), parts_[i]);
+        multiply_keys<kWide>(scores, keys.along(row_offset(part(i) * kPartDims)), parts_[i]);
       } else if (fnuz) {
         add_fp8<Element::kE4m3fnuz>(scores, shared, stage, keys, i);
       } else {
@@ -101,10 +111,10 @@ class Scorer {
   }
 
   template <Element kFp8>
-  DEVICE void add_fp8(Scores& scores, const Shared& shared, const Stage& stage, uint32_t keys,
-                      int i) const {
+  DEVICE void add_fp8(Scores& scores, const Shared& shared, const Stage& stage,
+                      TileAddress<kPitch> keys, int i) const {
     Scores raw = {};
-    multiply_keys<kFp8>(raw, keys + part(i) * kPartDims, parts_[i]);
+    multiply_keys<kFp8>(raw, keys.along(part(i) * kPartDims), parts_[i]);
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
       const float scale = stage.scales[part(i)][own_key() + c / 2 * 8];
@@ -118,7 +128,6 @@ class Scorer {
 
   unsigned slice_, first_key_;
   QueryTile<kPartDims> parts_[kSliceParts][kRowGroups];
-  QueryTile<kTailDims> tail_[kRowGroups];
 };
 
 // The running softmax of the thread's row. It sums only its own keys until the end.
@@ -182,8 +191,8 @@ DEVICE void add_values(Output& output, const Shared& shared, const Stage& stage,
     }
     return pack<kWide>(p.x, p.y);
   };
-  const uint32_t values =
-      shared_address(stage.records) + values_offset<kPitch>() + record_offset(part * kPartDims);
+  const auto values =
+      values_in<kPitch>(shared_address(stage.records)).along(row_offset(part * kPartDims));
 #pragma unroll
   for (int key = 0; key < kTile; key += 16) {
     uint2 weights[kRowGroups];
@@ -192,9 +201,9 @@ DEVICE void add_values(Output& output, const Shared& shared, const Stage& stage,
       weights[n] = {weights_of(n, key + pair), weights_of(n, key + pair + 8)};
     }
     if constexpr (kFp8) {
-      output.add_fp8<kWide>(values + key * kPitch, weights, ValuesAsBfloat16{fnuz});
+      output.add_fp8<kWide>(values.down(key), weights, ValuesAsBfloat16{fnuz});
     } else {
-      output.add<kWide>(values + key * kPitch, weights);
+      output.add<kWide>(values.down(key), weights);
     }
   }
 }
@@ -202,21 +211,17 @@ DEVICE void add_values(Output& output, const Shared& shared, const Stage& stage,
 // Through shared memory, so that each row leaves in whole sectors.
 DEVICE void write_rows(const Args& args, const Request& request, const Split& split,
                        const RowTile& rows, const Shared& shared) {
-  constexpr int kWriters = XSPLIT_THREADS / kRows;
-  const int r = threadIdx.x / kWriters, first_dim = threadIdx.x % kWriters * 4;
+  const int r = threadIdx.x / kRowWorkers, first_dim = threadIdx.x % kRowWorkers * 4;
   if (r >= rows.live_rows(args, request)) return;
   const Normaliser normaliser(shared.tops_and_sums[r].x, shared.tops_and_sums[r].y);
-  const Row row = rows.row(args, request, r);
-  writer_for(args, split, row, shared.extras[r], normaliser.lse2, first_dim == 0)
-      .write([&](auto store) {
+  shared.outlets[r].writer(args, split, normaliser.lse2, first_dim == 0).write([&](auto store) {
 #pragma unroll
-        for (int i = 0; i < kValueDims; i += 4 * kWriters) {
-          const int dim = first_dim + i;
-          const float4 sums =
-              *reinterpret_cast<const float4*>(shared.outputs + r * kOutputPitch + dim);
-          store(dim, scaled(sums, normaliser.factor));
-        }
-      });
+    for (int i = 0; i < kValueDims; i += 4 * kRowWorkers) {
+      const int dim = first_dim + i;
+      const float4 sums = *reinterpret_cast<const float4*>(shared.outputs + r * kOutputPitch + dim);
+      store(dim, scaled(sums, normaliser.factor));
+    }
+  });
 }
 
 DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Request& request,
@@ -231,15 +236,14 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
   const auto row_of = [&](int r) {
     return rows.row(args, request, min(r, rows.live_rows(args, request) - 1));
   };
-  Scorer scorer(warp);
-#pragma unroll
-  for (int n = 0; n < kRowGroups; ++n)
-    scorer.load_queries(n, row_of(8 * n + lane_id() / 4).query(args));
+  // Queries pass through the stage that is filled last.
+  char* queries = shared.ring.stages[kStages - 1].records;
+  copy_query(row_of(threadIdx.x / kRowWorkers).query(args), queries);
   loader.start(found);
   if (warp == kWarps - 1) record_splits(args, schedule, request, split);
   if (warp == kWarps - 2 && lane_id() < kRows)
-    shared.extras[lane_id()] = RowExtras(args, row_of(lane_id()).head, 0);
-  scorer.prepare(args, shared);
+    shared.outlets[lane_id()] = {args, split, row_of(lane_id()), 0};
+  const Scorer scorer(args, warp, queries, shared);
 
   const bool has_row = warp < kRows * kRowThreads / 32;
   const bool has_fp8 = kPacked && (kFormat == Format::kV32 || holds_fp8(warp));

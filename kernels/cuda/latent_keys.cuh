@@ -18,12 +18,13 @@ constexpr int kRecordBytes = kWideOffset + 2 * (kKeyDims - kFp8Dims);
 constexpr int kV4ScaleBytes = 8;
 static_assert(kFormat == Format::kPlain || (kSparse && kWide == Element::kBfloat16));
 
-DEVICE constexpr int record_offset(int dim) {
-  return dim < kFp8Dims ? dim : kWideOffset + 2 * (dim - kFp8Dims);
-}
-
 // The factor of a "v4" exponent byte. Byte 0, which would be 2^-127, gives 0.
 DEVICE float power_of_two(uint32_t exponent) { return __uint_as_float(exponent << 23); }
+
+// A tile's table entries or slots, in shared memory.
+struct TileEntries {
+  int lows[kTile], highs[kSparse ? kTile : 1];
+};
 
 struct LatentKey {
   Source record;
@@ -58,16 +59,18 @@ class LatentKeys {
   }
 
   // look_up() through shared memory, for the reason that paging.cuh gives.
-  DEVICE void copy_entry(int step, int i, WideIndex& slot) const {
-    if constexpr (!kSparse) return table_.copy_entry(args_, first_key(step) + i, slot.low);
+  DEVICE void copy_entry(int step, int i, TileEntries& to) const {
+    if constexpr (!kSparse) return table_.copy_entry(args_, first_key(step) + i, i, to.lows);
     if (!is_listed(step, i)) return;
-    copy_async<4>(shared_address(&slot.low), entry(step, i), true);
-    if (is_int64(step)) copy_async<4>(shared_address(&slot.high), entry(step, i) + 4, true);
+    copy_async<4>(shared_address(to.lows + i), entry(step, i), true);
+    if (is_int64(step)) copy_async<4>(shared_address(to.highs + i), entry(step, i) + 4, true);
   }
 
-  DEVICE WideIndex copied_entry(int step, int i, const WideIndex& slot) const {
-    if constexpr (!kSparse) return {table_.copied_page(args_, first_key(step) + i, slot.low), 0};
-    return is_listed(step, i) ? WideIndex{slot.low, is_int64(step) ? slot.high : 0} : WideIndex{};
+  DEVICE WideIndex copied_entry(int step, int i, const TileEntries& from) const {
+    if constexpr (!kSparse)
+      return {table_.copied_page(args_, first_key(step) + i, i, from.lows), 0};
+    return is_listed(step, i) ? WideIndex{from.lows[i], is_int64(step) ? from.highs[i] : 0}
+                              : WideIndex{};
   }
 
   DEVICE LatentKey locate(int step, int i, WideIndex found) const {

@@ -12,15 +12,20 @@ constexpr int kStages = XSPLIT_STAGES;
 constexpr bool kPacked = kFormat != Format::kPlain;
 // The value dims come in parts, each with one scale or none.
 constexpr int kPartDims = 64, kParts = kValueDims / kPartDims;
-constexpr int kPitch = kRecordBytes + (kFormat == Format::kV32 ? 0 : 16);
-static_assert(kPitch % 32 == 16, "ldmatrix needs an odd pitch in 16-byte units");
+// The 16-bit dims of "v4" move up to a multiple of 128 bytes.
+constexpr int kWideShift = kFormat == Format::kV4 ? 64 : 0;
+constexpr int kPitch = kRecordBytes + kWideShift;
 static_assert(kTile == 32 && kWarps == kParts && kStages >= 2 && kStages < kWarps);
+
+DEVICE constexpr int row_offset(int dim) {
+  return dim < kFp8Dims ? dim : kWideOffset + kWideShift + 2 * (dim - kFp8Dims);
+}
 
 struct alignas(16) KeyAddress {
   const char *record, *scales;  // an absent key has no record
 };
 
-struct alignas(16) Stage {
+struct alignas(128) Stage {
   char records[kTile * kPitch];
   KeyAddress next[kTile];                         // of the tile that the stage takes next
   float biases[kTile];                            // 0, or -inf for a key that is absent
@@ -29,7 +34,7 @@ struct alignas(16) Stage {
 
 struct Ring {
   Stage stages[kStages];
-  WideIndex entries[kWarps][kTile];  // by step, modulo their number
+  TileEntries entries[kWarps];  // by step, modulo their number
 };
 
 class RingLoader {
@@ -42,9 +47,10 @@ class RingLoader {
     return warp_ < kStages ? keys_.look_up(warp_, lane_id()) : WideIndex{};
   }
 
-  // Asks for a tile in every stage but the last.
+  // Asks for a tile in every stage but the last, and waits for the block's earlier copies.
   DEVICE void start(WideIndex found) const {
     if (warp_ < kStages) locate(warp_, found, ring_.stages[warp_]);
+    commit_copies();
     __syncthreads();
 #pragma unroll
     for (int step = 0; step < kStages - 1; ++step) {
@@ -52,6 +58,8 @@ class RingLoader {
       if (step == 0 && warp_ < kStages) copy_entries(warp_ + kStages);
       commit_copies();
     }
+    wait_for_copies<kStages - 1>();
+    __syncthreads();
   }
 
   // Waits for a step's tile, and asks for another in the stage of the step before.
@@ -77,7 +85,7 @@ class RingLoader {
  private:
   DEVICE static unsigned key() { return threadIdx.x / kParts; }
   DEVICE static unsigned part() { return threadIdx.x % kParts; }
-  DEVICE WideIndex& entry(unsigned step) const { return ring_.entries[step % kWarps][lane_id()]; }
+  DEVICE TileEntries& entry(unsigned step) const { return ring_.entries[step % kWarps]; }
   DEVICE void copy_entries(int step) const { keys_.copy_entry(step, lane_id(), entry(step)); }
 
   DEVICE void locate(int step, WideIndex found, Stage& stage) const {
@@ -95,16 +103,18 @@ class RingLoader {
     const bool present = source.record;
     const auto copy_bytes = [&](auto bytes, uint32_t to, const char* from) {
       if constexpr (kUnalignedCache) {
-        copy_row_unaligned(to, from, bytes, present);
+        copy_unaligned(to, from, bytes, present);
       } else {
         copy_async<bytes>(to, from, present);
       }
     };
-    const uint32_t to = shared_address(stage.records) + key() * kPitch + 16 * part();
+    const auto to = TileAddress<kPitch>::of(shared_address(stage.records), key(), part());
     const char* from = opaque(source.record + 16 * part());
-#pragma unroll(kUnalignedCache ? 1 : kRecordBytes)
-    for (int byte = 0; byte < kRecordBytes; byte += 16 * kParts) {
-      if (byte + 16 * part() < kRecordBytes) copy_bytes(Constant<16>{}, to + byte, from + byte);
+#pragma unroll(kUnalignedCache ? 1 : kPitch)
+    for (int byte = 0; byte < kPitch; byte += 16 * kParts) {
+      const bool is_wide = byte >= kWideOffset;
+      if (byte + 16 * part() < (kWideShift && !is_wide ? kWideOffset : kPitch))
+        copy_bytes(Constant<16>{}, to.along(byte).bits, from + byte - is_wide * kWideShift);
     }
     if constexpr (kPacked) {
       constexpr int kPartsOfWord = kFormat == Format::kV4 ? 4 : 2;

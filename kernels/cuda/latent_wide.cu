@@ -63,16 +63,20 @@ DEVICE void write_half(const Args& args, const Request& request, const Split& sp
   for (int which = 0; which < 2; ++which) {
     const Normaliser normaliser(__shfl_sync(kAllLanes, ends.x, which, 4),
                                 __shfl_sync(kAllLanes, ends.y, which, 4));
-    if (own_row(which) >= rows.live_rows(args, request)) continue;
+    const bool live = own_row(which) < rows.live_rows(args, request);
+    const unsigned live_lanes = __ballot_sync(kAllLanes, live);
+    if (!live) continue;
     const Row row = rows.row(args, request, own_row(which));
-    const RowExtras extras(args, row.head, 0);
-    writer_for(args, split, row, extras, normaliser.lse2, first_dim == 0).write([&](auto store) {
+    RowOutlet(args, split, row, 0)
+        .writer(args, split, normaliser.lse2, first_dim == 0)
+        .write([&](auto store) {
 #pragma unroll
-      for (int j = 0; j < kHalfDims / 8; ++j) {
-        const float* dims = output + 4 * j + 2 * which;
-        store(first_dim + 8 * j, float2{dims[0] * normaliser.factor, dims[1] * normaliser.factor});
-      }
-    });
+          for (int j = 0; j < kHalfDims / 16; ++j) {
+            const float* dims = output + 8 * j + 2 * which;
+            const float4 pairs = scaled({dims[0], dims[1], dims[4], dims[5]}, normaliser.factor);
+            store(first_dim + 16 * j, TwoPairs{pairs, live_lanes});
+          }
+        });
   }
 }
 
@@ -178,7 +182,7 @@ DEVICE void attend_left(const Args& args, const Request& request, const Split& s
     pin(scores);
     multiply_half<0>(shared, used, scores);
     multiply_half<1>(shared, used, scores);
-    if (XSPLIT_DELAY && step > 0) hand_over.full.arrive();
+    if (step > 0) hand_over.full.arrive();
     finish_wgmma(scores);
     if (step == steps - 1) shared.state.queries_free.arrive();
     const uint64_t present = *reinterpret_cast<const uint64_t*>(shared.state.present[slot]);
@@ -190,16 +194,17 @@ DEVICE void attend_left(const Args& args, const Request& request, const Split& s
     // Each product runs while the next keys are weighed.
     uint4 weights[kKeySteps];
     pin(output);
-    start_wgmma([&] {
 #pragma unroll
-      for (int i = 0; i < kKeySteps; ++i) {
-        weights[i] = softmax.weigh(scores + 8 * i);
-        fence_registers();
+    for (int i = 0; i < kKeySteps; ++i) {
+      weights[i] = softmax.weigh(scores + 8 * i);
+      start_wgmma([&] {
         wgmma_by_columns<kWide>(output, weights[i],
                                 describe_values(shared, slot, 0) + keys_step(i));
-      }
-    });
-    hand_over.empty.wait(1 - slot);
+      });
+      // Midway, where its loop keeps the assembler from weighing all keys before the second
+      // product.
+      if (i == 1) hand_over.empty.wait(1 - slot);
+    }
 #pragma unroll
     for (int i = 0; i < kKeySteps; ++i) {
       const uint32_t offset =
@@ -208,7 +213,6 @@ DEVICE void attend_left(const Args& args, const Request& request, const Split& s
     }
     if (lane_id() % 4 < 2)
       hand_over.rescales[own_row(lane_id() % 2)] = lane_id() % 2 ? factors.y : factors.x;
-    if (!XSPLIT_DELAY && step < steps - 1) fence_for_wgmma(), hand_over.full.arrive();
     finish_wgmma(output);
     shared.state.empty[slot][0].arrive();
   }

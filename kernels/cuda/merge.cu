@@ -31,7 +31,6 @@ class Column {
   }
 
   DEVICE RowExtras extras() const { return {args_, head_, kv_head_}; }
-  DEVICE RowPlace place(const Row& row) const { return RowPlace(args_, row, dim_ == 0); }
 
   // Calls `visit(i, lse, out)` with the addresses of the thread's splits from `base` on.
   template <int kCount, class Visit>
@@ -78,7 +77,7 @@ class Column {
     if (spans_warps()) state.join_warps();
     const Normaliser normaliser(state.top, state.sum);
     if (!writes_) return;
-    RowWriter::final(args_, place, extras, normaliser.lse2).write([&](auto store) {
+    RowWriter::final(args_, place, extras, normaliser.lse2, dim_ == 0).write([&](auto store) {
       store(dim_, scaled(state.out, normaliser.factor));
     });
   }
@@ -113,7 +112,7 @@ DEVICE void merge_by_records(const Args& args, int way_bits) {
     if (token + gridDim.y < args.tokens) record = records[token + gridDim.y];
     if (end - first == 1) continue;
     const Row row = column.row(token);
-    column.finish(column.place(row), column.merge(row, first, end), extras);
+    column.finish(RowPlace::final(args, row), column.merge(row, first, end), extras);
     if (column.spans_warps()) __syncthreads();
   }
 }
@@ -129,7 +128,7 @@ DEVICE bool merge_by_guess(const Args& args, int count) {
   const float *lses[kBatch], *outs[kBatch];
   column.for_each_partial<kBatch>(
       row, first, [&](int i, const float* lse, const float* out) { lses[i] = lse, outs[i] = out; });
-  RowPlace place = column.place(row);
+  RowPlace place = RowPlace::final(args, row);
   place.out = opaque(place.out), place.lse = opaque(place.lse);
   wait_here_for_predecessor(args.batch);
   let_successor_launch();
@@ -155,6 +154,10 @@ DEVICE bool merge_by_guess(const Args& args, int count) {
 KERNEL {
   const int way_bits = 31 - __clz(args.merge_ways);
   if constexpr (XSPLIT_GUESSES) {
+    // Launching the successor takes longer than this merge. But where the split kernel leaves only
+    // a few SMs empty, they would each take two of its blocks.
+    const unsigned blocks = args.teams * args.kv_heads * args.row_tiles;
+    if (2 * blocks <= sm_count() || blocks > sm_count()) let_successor_launch();
     // Those of a lone request, or of each in a batch of equal ones.
     const int count = divide_small(args.split_limit, args.batch);
     const bool even =

@@ -33,17 +33,28 @@ class PageTable {
     return page;
   }
 
-  DEVICE void copy_entry(const Args& args, int position, int& slot) const {
-    if (wants(position) && args.block_table)
-      copy_async<4>(shared_address(&slot), entry(args, position), true);
+  // `position` is key `i` of a run. Each of the run's pages is copied once, by its first key.
+  DEVICE void copy_entry(const Args& args, int position, int i, int* slots) const {
+    const int within =
+        position - page_of(position, args.page_magic, args.page_shift) * args.page_size;
+    if (wants(position) && args.block_table && (i == 0 || within == 0 || position == begin_))
+      copy_async<4>(shared_address(slots + slot_of(args, position, i)), entry(args, position),
+                    true);
   }
 
-  // The page id of a position, once copy_entry() has landed.
-  DEVICE int copied_page(const Args& args, int position, const int& slot) const {
-    return !wants(position) ? kNoPage : args.block_table ? slot : request_;
+  // The page id of a position, once the whole run's copy_entry() has landed.
+  DEVICE int copied_page(const Args& args, int position, int i, const int* slots) const {
+    return !wants(position)   ? kNoPage
+           : args.block_table ? slots[slot_of(args, position, i)]
+                              : request_;
   }
 
  private:
+  DEVICE static int slot_of(const Args& args, int position, int i) {
+    return page_of(position, args.page_magic, args.page_shift) -
+           page_of(position - i, args.page_magic, args.page_shift);
+  }
+
   DEVICE bool wants(int position) const { return static_cast<unsigned>(position - begin_) < keys_; }
 
   DEVICE const char* entry(const Args& args, int position) const {

@@ -28,6 +28,12 @@ DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+DEVICE unsigned sm_count() {
+  unsigned count;
+  asm("mov.u32 %0, %%nsmid;" : "=r"(count));
+  return count;
+}
+
 // Programmatic dependent launch: no input may be read before wait_for_predecessor().
 DEVICE void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 // The same in a loop of one turn, so that the assembler moves no earlier work behind it.

@@ -51,43 +51,56 @@ struct RowExtras {
         v_scale(load_scale(args.v_scales, kv_head * args.v_scale_stride)) {}
 };
 
-// Where a row's result goes. `leads` is true in one of the threads that share the row.
+// Where a row's result goes.
 struct RowPlace {
   char *out, *lse;
 
-  DEVICE RowPlace(const Args& args, const Row& row, bool leads)
-      : out(args.out +
-            2 * row.offset(args.out_batch_stride, args.out_token_stride, args.out_head_stride)),
-        lse(leads && args.lse ? args.lse + 4 * (1ll * row.token * args.q_heads + row.head)
-                              : nullptr) {}
+  DEVICE static RowPlace final(const Args& args, const Row& row) {
+    const auto offset =
+        row.offset(args.out_batch_stride, args.out_token_stride, args.out_head_stride);
+    char* lse = args.lse + 4 * (1ll * row.token * args.q_heads + row.head);
+    return {args.out + 2 * offset, args.lse ? lse : nullptr};
+  }
+
+  DEVICE static RowPlace partial(const Args& args, const Row& row, int split) {
+    const long long index = Scratch::index(args, row, split);
+    return {reinterpret_cast<char*>(Scratch::out(args, index)),
+            reinterpret_cast<char*>(Scratch::lse(args, index))};
+  }
+};
+
+// Two dims, and the two that lie 8 further, as a matrix product leaves them in each of `lanes`.
+struct TwoPairs {
+  float4 values;
+  unsigned lanes;
 };
 
 // The split kernels and the merge both end here, so one split gives the same bits either way.
 class RowWriter {
  public:
-  DEVICE static RowWriter final(const Args& args, RowPlace place, RowExtras extras, float lse2) {
+  // `leads` is true in one of the threads that share the row.
+  DEVICE static RowWriter final(const Args& args, RowPlace place, RowExtras extras, float lse2,
+                                bool leads) {
     float factor = args.v_scale * extras.v_scale, lse = lse2 * kLn2;
     if (extras.sink != -kInfinity) {
       const float excess = fmaf(extras.sink, kLog2e, -lse2);
       factor *= fast_reciprocal(1 + fast_exp2(excess));
       lse = fmaf(fast_log2(1 + fast_exp2(-fabsf(excess))), kLn2, fmaxf(lse, extras.sink));
     }
-    if (place.lse) store_global(place.lse, lse);
+    if (leads && place.lse) store_global(place.lse, lse);
     return {place.out, factor, args.flags & kQBfloat16 ? kToBfloat16 : kToFloat16};
   }
 
-  DEVICE static RowWriter partial(const Args& args, const Row& row, int split, float lse2,
-                                  bool leads) {
-    const long long index = Scratch::index(args, row, split);
-    if (leads) *Scratch::lse(args, index) = lse2;
-    return {reinterpret_cast<char*>(Scratch::out(args, index)), 1, kToScratch};
+  DEVICE static RowWriter partial(RowPlace place, float lse2, bool leads) {
+    if (leads) store_global(place.lse, lse2);
+    return {place.out, 1, kToScratch};
   }
 
-  // `produce(store)` calls store(dim, float4 or float2) with the normalised output.
+  // `produce(store)` calls store(dim, float4 or TwoPairs) with the normalised output.
   template <class Produce>
   DEVICE void write(Produce produce) const {
     if (kind_ == kToScratch) {
-      produce([&](int dim, auto v) { store_global(row_ + 4 * dim, v); });
+      produce([&](int dim, auto v) { store_whole(dim, v); });
     } else if (kind_ == kToBfloat16) {
       produce([&](int dim, auto v) { store_rounded<Element::kBfloat16>(dim, v); });
     } else {
@@ -100,15 +113,27 @@ class RowWriter {
 
   DEVICE RowWriter(char* row, float factor, Kind kind) : row_(row), factor_(factor), kind_(kind) {}
 
+  DEVICE void store_whole(int dim, float4 v) const { store_global(row_ + 4 * dim, v); }
+
+  DEVICE void store_whole(int dim, TwoPairs v) const {
+    store_global(row_ + 4 * dim, float2{v.values.x, v.values.y});
+    store_global(row_ + 4 * (dim + 8), float2{v.values.z, v.values.w});
+  }
+
   template <Element kType>
   DEVICE void store_rounded(int dim, float4 v) const {
     v = scaled(v, factor_);
     store_global(row_ + 2 * dim, uint2{pack<kType>(v.x, v.y), pack<kType>(v.z, v.w)});
   }
 
+  // Neighbouring lanes trade a pair, so that four lanes fill a sector.
   template <Element kType>
-  DEVICE void store_rounded(int dim, float2 v) const {
-    store_global(row_ + 2 * dim, pack<kType>(v.x * factor_, v.y * factor_));
+  DEVICE void store_rounded(int dim, TwoPairs pairs) const {
+    const float4 v = scaled(pairs.values, factor_);
+    const uint32_t near = pack<kType>(v.x, v.y), far = pack<kType>(v.z, v.w);
+    const bool odd = lane_id() % 2;
+    const uint32_t traded = __shfl_xor_sync(pairs.lanes, odd ? near : far, 1);
+    store_global(row_ + 2 * (dim + 6 * odd), odd ? uint2{traded, far} : uint2{near, traded});
   }
 
   char* row_;

@@ -16,8 +16,19 @@ DEVICE void record_splits(const Args& args, const Schedule<kSparse>& schedule,
   }
 }
 
-DEVICE RowWriter writer_for(const Args& args, const Split& split, const Row& row, RowExtras extras,
-                            float lse2, bool leads) {
-  return split.whole() ? RowWriter::final(args, RowPlace(args, row, leads), extras, lse2)
-                       : RowWriter::partial(args, row, split.number, lse2, leads);
-}
+// All that a row's result needs but its values, so that it can be found while keys are on their
+// way.
+struct RowOutlet {
+  RowPlace place;
+  RowExtras extras;
+
+  DEVICE RowOutlet(const Args& args, const Split& split, const Row& row, int kv_head)
+      : place(split.whole() ? RowPlace::final(args, row)
+                            : RowPlace::partial(args, row, split.number)),
+        extras(args, row.head, kv_head) {}
+
+  DEVICE RowWriter writer(const Args& args, const Split& split, float lse2, bool leads) const {
+    return split.whole() ? RowWriter::final(args, place, extras, lse2, leads)
+                         : RowWriter::partial(place, lse2, leads);
+  }
+};

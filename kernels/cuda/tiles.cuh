@@ -32,8 +32,35 @@ DEVICE uint32_t e4m3_bits_as_bfloat16(uint32_t word) {
   return permute_bytes(word, kSignExtended) << 4 & 0x87f087f0;
 }
 
-// Copies bytes of one row, the lane's own, from a cache that allows no wide loads.
-DEVICE void copy_row_unaligned(uint32_t to, const char* from, int bytes, bool present) {
+// An address in rows of kPitch bytes. Eight rows must put the same 16 bytes in different banks, so
+// each row permutes its chunks within 128 bytes. Padding the rows would do too, but a copy whose
+// sectors straddle those of shared memory fetches each twice. Only odd pitches stay unpermuted.
+template <int kPitch>
+struct TileAddress {
+  static constexpr bool kPermuted = kPitch % 64 == 0;
+  static_assert(kPitch == 64 || kPitch % 128 == 0 || kPitch % 32 == 16);
+  uint32_t bits;
+
+  DEVICE static unsigned permutation(unsigned row) {
+    return !kPermuted ? 0 : kPitch == 64 ? row / 2 % 4 * 16 : row % 8 * 16;
+  }
+
+  // `tile` is a multiple of 128.
+  DEVICE static TileAddress of(uint32_t tile, unsigned row, unsigned chunk) {
+    return {tile + (row * kPitch + (16 * chunk ^ permutation(row)))};
+  }
+
+  // Neither move may carry out of a row's permuted bits, or of the row's number modulo 8.
+  DEVICE TileAddress along(unsigned bytes) const {
+    return {kPermuted ? (bits ^ bytes % 128) + bytes / 128 * 128 : bits + bytes};
+  }
+  DEVICE TileAddress down(unsigned rows) const {
+    return {(bits ^ permutation(rows)) + rows * kPitch};
+  }
+};
+
+// Copies from a cache that allows no wide loads.
+DEVICE void copy_unaligned(uint32_t to, const char* from, int bytes, bool present) {
 #pragma unroll 1
   for (int i = 0; i < bytes; i += 4) {
     uint32_t word = 0;
@@ -43,24 +70,28 @@ DEVICE void copy_row_unaligned(uint32_t to, const char* from, int bytes, bool pr
   }
 }
 
-// Copies kBytes of 32 rows. Lane i brings the source of row i.
-template <int kBytes, int kPitch>
-DEVICE void copy_rows(uint32_t to, Source own, int offset, bool unaligned) {
-  own.bytes += offset;
-  if (unaligned) return copy_row_unaligned(to + lane_id() * kPitch, own.bytes, kBytes, own.present);
-  constexpr int kRowLanes = kBytes % 128 == 0 ? 8 : kBytes % 64 == 0 ? 4 : 2;
-  static_assert(kBytes % (16 * kRowLanes) == 0);
+// Copies 32 rows. Lane i brings the source of row i.
+template <int kBytes>
+DEVICE void copy_rows(uint32_t tile, Source own, bool unaligned) {
+  if (unaligned) {
+    const auto to = TileAddress<kBytes>::of(tile, lane_id(), 0);
+#pragma unroll 1
+    for (int i = 0; i < kBytes; i += 16)
+      copy_unaligned(to.along(i).bits, own.bytes + i, 16, own.present);
+    return;
+  }
+  constexpr int kRowLanes = kBytes % 128 == 0 ? 8 : 4;
   // A lane's rows are neighbours, so that shuffles within its group of lanes reach them.
-  const int first_row = lane_id() / kRowLanes * kRowLanes, column = lane_id() % kRowLanes * 16;
+  const int first_row = lane_id() / kRowLanes * kRowLanes, chunk = lane_id() % kRowLanes;
   const uint32_t present = __ballot_sync(kAllLanes, own.present) >> first_row;
-  to += first_row * kPitch + column;
+  const auto to = TileAddress<kBytes>::of(tile, first_row, chunk);
 #pragma unroll
   for (int row = 0; row < kRowLanes; ++row) {
     const auto from = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own.bytes), row, kRowLanes);
 #pragma unroll
     for (int byte = 0; byte < kBytes; byte += 16 * kRowLanes) {
-      copy_async<16>(to + row * kPitch + byte, reinterpret_cast<const char*>(from) + column + byte,
-                     present & 1 << row);
+      copy_async<16>(to.down(row).along(byte).bits,
+                     reinterpret_cast<const char*>(from) + 16 * chunk + byte, present & 1 << row);
     }
   }
 }
@@ -72,11 +103,11 @@ struct QueryTile {
 
   // For fp8 keys a lane takes four neighbouring dims, since that is how ldmatrix deals out bytes.
   DEVICE void load(const char* row, int dim, bool for_fp8) {
-    const int first = 2 * dim + lane_id() % 4 * (for_fp8 ? 8 : 4), second = for_fp8 ? 1 : 4;
+    row += 2 * dim + lane_id() % 4 * (for_fp8 ? 8 : 4);
 #pragma unroll
     for (int i = 0; i < kDims / 16; ++i) {
-      const auto* words = reinterpret_cast<const uint32_t*>(row + first + 32 * i);
-      steps[i] = {words[0], words[second]};
+      const auto* words = reinterpret_cast<const uint32_t*>(row + 32 * i);
+      steps[i] = for_fp8 ? *reinterpret_cast<const uint2*>(words) : uint2{words[0], words[4]};
     }
   }
 
@@ -106,19 +137,19 @@ struct QueryTile {
 
 // The lane's ldmatrix address within 16 keys, in the order in which mma takes the matrices.
 template <int kPitch>
-DEVICE uint32_t keys_offset() {
-  return lane_id() % 16 * kPitch + lane_id() / 16 * 16;
+DEVICE TileAddress<kPitch> keys_in(uint32_t tile) {
+  return TileAddress<kPitch>::of(tile, lane_id() % 16, lane_id() / 16);
 }
 
 template <int kPitch>
-DEVICE uint32_t values_offset() {
-  return (lane_id() % 8 + lane_id() / 16 * 8) * kPitch + lane_id() / 8 % 2 * 16;
+DEVICE TileAddress<kPitch> values_in(uint32_t tile) {
+  return TileAddress<kPitch>::of(tile, lane_id() % 8 + lane_id() / 16 * 8, lane_id() / 8 % 2);
 }
 
-// scores += keys[16 x kDims] * queries. `keys` includes keys_offset(), and `queries(n, i)` is
+// scores += keys[16 x kDims] * queries. `keys` comes from keys_in(), and `queries(n, i)` is
 // step i of the QueryTile of row group n.
 template <Element kType, int kDims, int kRowGroups, class Queries>
-DEVICE void multiply_keys(float (&scores)[kRowGroups][4], uint32_t keys, Queries queries) {
+DEVICE void multiply_keys(float (&scores)[kRowGroups][4], auto keys, Queries queries) {
   constexpr bool kFp8 = kType > Element::kFloat16;
   const auto multiply = [&](uint4 tile, int step) {
 #pragma unroll
@@ -128,7 +159,7 @@ DEVICE void multiply_keys(float (&scores)[kRowGroups][4], uint32_t keys, Queries
   };
 #pragma unroll
   for (int i = 0; i < kDims / (kFp8 ? 32 : 16); ++i) {
-    const uint4 m = load_matrices(keys + 32 * i);
+    const uint4 m = load_matrices(keys.along(32 * i).bits);
     if constexpr (kFp8) {
       const auto widen = [](uint32_t upper, uint32_t lower) {
         return uint4{widen_to_float16<kType, false>(upper), widen_to_float16<kType, false>(lower),
@@ -143,7 +174,7 @@ DEVICE void multiply_keys(float (&scores)[kRowGroups][4], uint32_t keys, Queries
 }
 
 template <Element kType, int kDims, int kRowGroups>
-DEVICE void multiply_keys(float (&scores)[kRowGroups][4], uint32_t keys,
+DEVICE void multiply_keys(float (&scores)[kRowGroups][4], auto keys,
                           const QueryTile<kDims> (&queries)[kRowGroups]) {
   multiply_keys<kType, kDims>(scores, keys, [&](int n, int i) { return queries[n].steps[i]; });
 }
@@ -182,20 +213,20 @@ struct OutputTile {
     }
   }
 
-  // Adds values[16 keys x kDims] * weights. `values` includes values_offset().
+  // Adds values[16 keys x kDims] * weights. `values` comes from values_in().
   template <Element kType>
-  DEVICE void add(uint32_t values, const uint2 (&weights)[kRowGroups]) {
+  DEVICE void add(auto values, const uint2 (&weights)[kRowGroups]) {
 #pragma unroll
     for (int i = 0; i < kDims / 16; ++i) {
-      multiply<kType>(i, load_matrices_transposed(values + 32 * i), weights);
+      multiply<kType>(i, load_matrices_transposed(values.along(32 * i).bits), weights);
     }
   }
 
   template <Element kType, class Widen>
-  DEVICE void add_fp8(uint32_t values, const uint2 (&weights)[kRowGroups], Widen widen) {
+  DEVICE void add_fp8(auto values, const uint2 (&weights)[kRowGroups], Widen widen) {
 #pragma unroll
     for (int i = 0; i < kDims / 32; ++i) {
-      const uint4 m = load_matrices_transposed(values + 32 * i);
+      const uint4 m = load_matrices_transposed(values.along(32 * i).bits);
       const uint2 x = widen(m.x), y = widen(m.y), z = widen(m.z), w = widen(m.w);
       multiply<kType>(2 * i, {x.x, x.y, z.x, z.y}, weights);
       multiply<kType>(2 * i + 1, {y.x, y.y, w.x, w.y}, weights);

@@ -42,16 +42,15 @@ struct Progress {
 DEVICE unsigned group_thread() { return threadIdx.x % kGroupThreads; }
 DEVICE unsigned own_chunk() { return threadIdx.x % 8; }
 
-// `kBytes` little-endian bytes, or zeros. Nothing waits for an aligned load until it is read.
-template <int kBytes, bool kUnalignedSource>
-DEVICE uint4 load_or_zero(Source from) {
-  if constexpr (!kUnalignedSource) return load_if<kBytes>(from.bytes, from.present);
-  uint32_t words[4] = {};
-#pragma unroll
-  for (int i = 0; i < kBytes; ++i) {
-    if (from.present) words[i / 4] |= static_cast<uint8_t>(from.bytes[i]) << i % 4 * 8;
-  }
-  return {words[0], words[1], words[2], words[3]};
+// What an absent key reads. A load under a condition would end in moves that wait for it.
+__device__ uint4 zero_record[kRecordBytes / 16];
+
+template <class T, bool kUnalignedSource>
+DEVICE T load_bytes(const char* from) {
+  if constexpr (!kUnalignedSource) return __ldcg(reinterpret_cast<const T*>(from));
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
 }
 
 // A warp's 16 keys of a tile. Lanes i and 16 + i know where key i is.
@@ -64,22 +63,19 @@ class WarpKeys {
 
   DEVICE WarpKeys() {}
   DEVICE explicit WarpKeys(LatentKey key)
-      : record_(key.record.present ? key.record.bytes : nullptr), scales_(key.scales) {}
+      : record_(key.record.present ? key.record.bytes : zeros()),
+        scales_(key.record.present ? key.scales : zeros()) {}
 
-  DEVICE uint16_t present() const { return __ballot_sync(kAllLanes, record_ != nullptr); }
+  DEVICE uint16_t present() const { return __ballot_sync(kAllLanes, record_ != zeros()); }
 
   // The lane's first 16 bytes of row(i).
-  DEVICE Source record(int i) const {
-    const char* bytes = of_row(record_, i);
-    return {opaque(bytes + 16 * own_chunk()), bytes != nullptr};
-  }
+  DEVICE const char* record(int i) const { return opaque(of_row(record_, i) + 16 * own_chunk()); }
 
   DEVICE const char* scales(int i) const { return of_row(scales_, i); }
 
   // Asks L2 for the record's bytes from `kFirst` to `kEnd`.
   template <int kFirst, int kEnd>
   DEVICE void prefetch() const {
-    if (!record_) return;
 #pragma unroll
     for (int byte = kFirst; byte < kEnd; byte += 256) {
       prefetch_to_l2(record_ + min(byte + lane_id() / 16 * 128, kEnd - 1));
@@ -88,6 +84,8 @@ class WarpKeys {
   }
 
  private:
+  DEVICE static const char* zeros() { return reinterpret_cast<const char*>(zero_record); }
+
   DEVICE static const char* of_row(const char* own, int i) {
     const auto bits = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own), row(i) % 16);
     return reinterpret_cast<const char*>(bits);
@@ -102,14 +100,12 @@ class Fp8Row {
  public:
   template <bool kUnalignedCache>
   DEVICE void fetch(const WarpKeys& keys, int i) {
-    const Source record = keys.record(i);
+    const char* record = keys.record(i);
 #pragma unroll
-    for (int j = 0; j < kLoads; ++j) {
-      bytes_[j] = load_or_zero<16, kUnalignedCache>(
-          {record.bytes + 128 * j, record.present && panel(j) < kFp8Panels});
-    }
-    const char* scale = keys.scales(i) + own_chunk() / kPanelsOfWord * 4;
-    scale_ = load_or_zero<4, kUnalignedCache>({scale, record.present}).x;
+    for (int j = 0; j < kLoads; ++j)
+      bytes_[j] = load_bytes<uint4, kUnalignedCache>(record + 128 * j);
+    scale_ =
+        load_bytes<uint32_t, kUnalignedCache>(keys.scales(i) + own_chunk() / kPanelsOfWord * 4);
   }
 
   template <Element kType, int kHalf>
@@ -158,7 +154,7 @@ DEVICE void copy_to_panels(uint32_t panels, int row, Source source) {
     if (half_of(p) != kHalf) continue;
     const char* from = source.bytes + 128 * (p - kFirst);
     if constexpr (kUnalignedRow) {
-      copy_row_unaligned(panels + p * kPanelBytes, from, 16, source.present);
+      copy_unaligned(panels + p * kPanelBytes, from, 16, source.present);
     } else {
       copy_async<16>(panels + p * kPanelBytes, from, source.present);
     }
@@ -191,9 +187,8 @@ class TileLoader {
   DEVICE void deliver(uint32_t tile, bool fnuz) {
 #pragma unroll(kUnalignedCache ? 1 : WarpKeys::kOwnRows)
     for (int i = 0; i < WarpKeys::kOwnRows; ++i) {
-      const Source record = keys_.record(i);
-      copy_to_panels<kFp8Panels, kHalf, kUnalignedCache>(
-          tile, WarpKeys::row(i), {record.bytes + kWideOffset, record.present});
+      copy_to_panels<kFp8Panels, kHalf, kUnalignedCache>(tile, WarpKeys::row(i),
+                                                         {keys_.record(i) + kWideOffset, true});
     }
     if constexpr (kFp8Panels > 0)
       fnuz ? widen<Element::kE4m3fnuz, kHalf>(tile) : widen<Element::kE4m3fn, kHalf>(tile);
@@ -232,9 +227,9 @@ DEVICE void load_split(const Args& args, const Request& request, const Split& sp
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ++progress.tiles) {
     const WarpKeys current = next;
+    loader.fetch(current);
     next = WarpKeys(keys.locate(step + 1, key, found));
     found = keys.look_up(step + 2, key);
-    loader.fetch(current);
     if constexpr (kFp8Panels > 0) {
       next.prefetch<0, kRecordBytes>();
       if (const char* entry = keys.listed_entry(step + 3, key)) prefetch_to_l2(entry);
@@ -252,8 +247,7 @@ DEVICE void load_split(const Args& args, const Request& request, const Split& sp
       const uint16_t present = current.present();
       if (lane_id() == 0) state.present[slot][group_thread() / 32] = present;
       // The right half is freed too late for a trip to memory.
-      if constexpr (kFp8Panels == 0 && XSPLIT_PREFETCH)
-        current.prefetch<2 * kHalfDims, 2 * kValueDims>();
+      if constexpr (kFp8Panels == 0) current.prefetch<2 * kHalfDims, 2 * kValueDims>();
     });
     fill(Constant<1>{}, [] {});
   }

@@ -14,8 +14,9 @@ from ._splits import UNSPLIT, Balanced, Positional, Schedule, SplitConfig, ceil_
 _RAGGED_OVERSUBSCRIPTION = 4
 # The share of the GPU worth keeping when teams are dropped to fit the batch evenly.
 _EVEN_FIT = 0.85
-# Splitting must spare the busiest block this many tiles, or the merge costs more than it saves.
-_MERGE_TILES = 3
+# What a merge costs, in one block's tiles: this much, and as much again if every team leaves a
+# partial result.
+_MERGE_TILES = 2.25
 _MAX_TEAMS = 2**15
 MERGE_COLUMN_DIMS = 4  # a merge thread holds this many dims of one head
 _SPLITS_IN_FLIGHT = 8  # of one merge thread
@@ -35,12 +36,13 @@ class Kernel:
     blocks: int  # how many the whole device holds at once
     family: str
     gap: int = 0
+    blocks_per_sm: int = 1
 
     @classmethod
     def of(cls, variant: Variant, sm_count: int) -> Self:
-        blocks = variant.blocks_per_sm * sm_count
-        family = variant.family or variant.name
-        return cls(variant.name, variant.rows, variant.tile, blocks, family, variant.gap)
+        per_sm, family = variant.blocks_per_sm, variant.family or variant.name
+        blocks = per_sm * sm_count
+        return cls(variant.name, variant.rows, variant.tile, blocks, family, variant.gap, per_sm)
 
 
 class Scratch(NamedTuple):
@@ -134,6 +136,13 @@ def _merge_ways(shape: Shape, tokens: int, splits: int) -> int:
     return min(_MAX_MERGE_WAYS, wanted, affordable)
 
 
+def _unsplit_rounds(batch: int, teams: int, kernel: Kernel) -> float:
+    """In a last round that leaves blocks more of their SM, they are faster."""
+    if batch <= teams:
+        return 1
+    return ceil_div(batch * kernel.blocks_per_sm, teams) / kernel.blocks_per_sm
+
+
 def _balanced_teams(problem: Problem, kernel: Kernel, schedule: Balanced) -> int | None:
     """None where no request is worth splitting."""
     shape, batch = problem.shape, problem.batch
@@ -141,15 +150,16 @@ def _balanced_teams(problem: Problem, kernel: Kernel, schedule: Balanced) -> int
     if problem.ragged:
         spare = kernel.blocks * _RAGGED_OVERSUBSCRIPTION * kernel.rows
         teams = min(resident_teams(kernel, shape), spare // (shape.q_heads * problem.max_q_len))
-    # More splits than the merge has in flight would cost it a second trip to memory.
-    teams = min(teams, batch * _MAX_MERGE_WAYS * _SPLITS_IN_FLIGHT)
     if teams < 2:
         return None
     tiles = _most_tiles(problem, kernel.tile)
-    unsplit = ceil_div(batch, teams) * tiles
-    teams = live_teams(schedule, _even_teams(teams, batch), batch, batch * tiles, kernel.tile)
-    saved = unsplit - ceil_div(batch * tiles, teams) if problem.lengths_known else tiles - 1
-    return teams if teams > 1 and saved >= _MERGE_TILES else None
+    # More splits than the merge has in flight would cost it a second trip to memory.
+    used = _even_teams(min(teams, batch * _MAX_MERGE_WAYS * _SPLITS_IN_FLIGHT), batch)
+    used = live_teams(schedule, used, batch, batch * tiles, kernel.tile)
+    saved: float = tiles - 1
+    if problem.lengths_known:
+        saved = _unsplit_rounds(batch, teams, kernel) * tiles - ceil_div(batch * tiles, used)
+    return used if used > 1 and saved >= _MERGE_TILES * (1 + used / teams) else None
 
 
 def lay_out(problem: Problem, kernel: Kernel, schedule: Schedule) -> Launch:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ._checks.scalars import MAX_SPLITS
 from ._launch import Kernel, choose_kernel, resident_teams
-from ._shapes import Shape, SparseShape, group_size
+from ._shapes import MlaShape, Shape, SparseShape, group_size
 from ._splits import Balanced, Positional, Schedule, SplitConfig, ceil_div
 
 POLICIES = ("tuned", "pin", "per_token")
@@ -22,15 +22,18 @@ def _keys_per_partial(shape: Shape) -> int:
 def schedule_for(policy: str, shape: Shape, kernels: Sequence[Kernel]) -> Schedule:
     kernel = choose_kernel(kernels, shape, 1, invariant=True)
     if policy == "tuned":
-        return Balanced(max(kernel.tile, _keys_per_partial(shape) // 2))
+        # A second tile is soon read, but a split of many rows must outweigh its partial result.
+        keys = _keys_per_partial(shape)
+        return Balanced(keys if keys > 2 * kernel.tile else kernel.tile)
     # A fixed chunk is paid for in full batches too, so it must dwarf its partial result.
-    chunk = ceil_div(max(128, 4 * _keys_per_partial(shape)), kernel.tile) * kernel.tile
+    least = 512 if policy == "pin" and isinstance(shape, MlaShape) else 128
+    chunk = 1 << (max(least, 4 * _keys_per_partial(shape)) - 1).bit_length()
     teams = max(2, resident_teams(kernel, shape))
     affordable = _SCRATCH_PER_TOKEN // (shape.q_heads * shape.value_dim * 4)
     most = max(_LEVELS, min(MAX_SPLITS, affordable))
     # Index lists are often padded, so their width must not move a split even under "pin".
     if isinstance(shape, SparseShape):
-        level_chunks = min(4, most // _LEVELS)
+        level_chunks = min(2, most // _LEVELS)
     elif policy == "per_token":
         level_chunks = min(teams // 2, most // _LEVELS)
     else:

@@ -14,6 +14,13 @@ def _blocks_per_sm(target: Target) -> int:
     return 2 if target.sm_shared_bytes > 200 * KIB else 1
 
 
+def _decode_stages(target: Target, row_bytes: int) -> int:
+    if row_bytes <= 128:
+        return 4
+    # The widest rows leave a block two warps, which then need a longer ring.
+    return 3 if row_bytes == 512 and _blocks_per_sm(target) == 2 else 2
+
+
 def _decode(target: Target) -> Iterator[Variant]:
     for cache, element in (HALVES | FP8).items():
         # With an fp8 cache, q's dtype only matters outside the main loop.
@@ -21,7 +28,7 @@ def _decode(target: Target) -> Iterator[Variant]:
         for dims in (64, 128, 256):
             row_bytes = dims * (1 if cache in FP8 else 2)
             warps = 2 if row_bytes == 512 else 4
-            stages = 4 if row_bytes <= 128 else 3 if _blocks_per_sm(target) == 2 else 2
+            stages = _decode_stages(target, row_bytes)
             family = f"decode_{cache.removeprefix('float8_')}_d{dims}"
             for rows in (8, 16, 32):
                 if rows * dims <= _MOST_OUTPUTS:
@@ -35,7 +42,7 @@ def _decode(target: Target) -> Iterator[Variant]:
                         serves=tuple(KernelKey("decode", d, cache, dims, dims) for d in dtypes),
                         rows=rows,
                         tile=16 * warps,
-                        gap=1,
+                        gap=2,
                         family=family,
                     )
 
@@ -49,18 +56,21 @@ def _latent(target: Target) -> Iterator[Variant]:
             "SPARSE": int(key.operator == "sparse_decode"),
             "DIMS": key.head_dim,
         }
+        # Widening fp8 needs two blocks' warps. Otherwise one block leaves half as much to merge.
+        packed = key.cache in FORMATS
+        stages = 3 if not packed and _blocks_per_sm(target) == 2 else 2
         for rows in (8, 16):
             yield Variant(
                 f"{family}_r{rows}",
                 "cuda",
                 "latent.cu",
                 threads=256,
-                blocks_per_sm=_blocks_per_sm(target),
-                defines=defines | {"STAGES": 3 if key.cache in FORMATS else 2},
+                blocks_per_sm=_blocks_per_sm(target) if packed else 1,
+                defines=defines | {"STAGES": stages},
                 serves=(key,),
                 rows=rows,
                 tile=32,
-                gap=2,
+                gap=2 if packed else 4,
                 family=family,
             )
         if target.has_wgmma:
@@ -70,7 +80,7 @@ def _latent(target: Target) -> Iterator[Variant]:
                 "latent_wide.cu",
                 threads=384,
                 blocks_per_sm=1,
-                defines=defines | {"DELAY": 1, "PREFETCH": 1},
+                defines=defines,
                 serves=(key,),
                 rows=64,
                 tile=64,

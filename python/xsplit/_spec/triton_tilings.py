@@ -40,6 +40,8 @@ _HOPPER: _Table = {
     "latent": {_ANY: Tiling(16, 64, 4, 2, 1)},
     "packed": {_ANY: Tiling(16, 32, 4, 2, 2)},
 }
+# For few rows.
+_HOPPER_LOW: _Table = {"packed": {_ANY: Tiling(8, 32, 4, 2, 2)}}
 # For many rows, where twice as many still fit the registers.
 _HOPPER_TALL: _Table = {"latent": {_ANY: Tiling(32, 64, 8, 2, 1)}}
 _OTHER_NVIDIA: _Table = {
@@ -84,7 +86,7 @@ def cache_kind(key: KernelKey) -> str:
 
 def tilings(target: Target, key: KernelKey) -> tuple[Tiling, ...]:
     """Fewest rows first."""
-    hopper = (_HOPPER, _HOPPER_TALL)
+    hopper = (_HOPPER_LOW, _HOPPER, _HOPPER_TALL)
     tables = (
         (_AMD,) if target.backend == "hip" else hopper if target.has_wgmma else (_OTHER_NVIDIA,)
     )
