@@ -39,10 +39,6 @@ struct PhaseBarrier {
   }
 };
 
-DEVICE void prefetch_to_l2(const char* line) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-}
-
 DEVICE void store_shared(uint32_t to, uint4 v) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z),
                "r"(v.w)

@@ -93,6 +93,10 @@ DEVICE void copy_async(uint32_t to, const char* from, bool present) {
 #undef XSPLIT_COPY
 }
 
+DEVICE void prefetch_to_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>

@@ -5,6 +5,8 @@ Checks and planning depend only on a call's signature, so each signature pays fo
 
 import math
 from collections.abc import Callable
+from itertools import compress, repeat
+from operator import attrgetter, is_not, mod
 from typing import Any
 
 import torch
@@ -23,6 +25,8 @@ Result = Tensor | tuple[Tensor, Tensor]
 Checker = Callable[..., Problem]
 
 _MAX_SIGNATURES = 4096
+_NONES, _ALIGNMENTS = repeat(None), repeat(ALIGNMENT)
+_layout = attrgetter("shape", "dtype", "device")
 _prepared: dict[tuple[Any, ...], "_Prepared"] = {}
 
 
@@ -62,13 +66,14 @@ class _Prepared:
         self.launch = None
         if problem.tokens and problem.batch:
             self.launch = _plan.launch_for(plan, problem)
+            self.scratch_bytes = self.launch.scratch.size
             self.runner = backend.prepare(problem, self.launch, *self._buffers(given, out))
 
     def _buffers(self, given: Operands, out: Tensor | None) -> tuple[Operands, Tensor]:
         if self.copies_q:
             given = given._replace(q=given.q.clone(memory_format=torch.contiguous_format))
         if out is None or self.stages_out:
-            out = given.q.new_empty(self.out_shape)
+            out = given.q.new_empty(*self.out_shape)  # a tuple takes torch longer to parse
         return given, out
 
     def _refuse_overlap(self, given: Operands, out: Tensor) -> None:
@@ -88,7 +93,7 @@ class _Prepared:
             check_values(self.problem, given)
         given, result = self._buffers(given, out)
         q, launch = given.q, self.launch
-        lse = q.new_empty(self.out_shape[:-1], dtype=torch.float32) if self.wants_lse else None
+        lse = q.new_empty(*self.out_shape[:-1], dtype=torch.float32) if self.wants_lse else None
         if launch is None:
             result.zero_()
             if lse is not None and given.sinks is None:
@@ -96,9 +101,9 @@ class _Prepared:
             elif lse is not None and given.sinks is not None:
                 lse.copy_(given.sinks)
         else:
-            scratch = self.plan.scratch if launch.merges else None
-            if launch.merges and scratch is None:
-                scratch = q.new_empty(launch.scratch.size, dtype=torch.uint8)
+            scratch = self.plan.scratch if self.scratch_bytes else None
+            if self.scratch_bytes and scratch is None:
+                scratch = q.new_empty(self.scratch_bytes, dtype=torch.uint8)
             self.runner(given, result, lse, scratch)
             if _trace.listeners.get():
                 _trace.record(self.plan, self.problem, launch, scratch)
@@ -119,14 +124,17 @@ def run(
     values = settings + common
     key: tuple[Any, ...] | None
     try:
-        layouts = [
-            None
-            if t is None
-            else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT)
-            for t in (*given, out)
-        ]
-        # The types tell 1 from True and 1.0, which compare equal but are not all valid.
-        key = (check, id(plan), values, *map(type, values), *layouts, environment_fingerprint())
+        # Every eager call pays for this, so its loops run in C.
+        slots = (*given, out)
+        filled = bytes(map(is_not, slots, _NONES))
+        tensors = [*compress(slots, filled)]
+        key = (
+            check, id(plan), values, filled, environment_fingerprint(),
+            *map(type, values),  # tells 1 from True and 1.0, which are not all valid
+            *map(_layout, tensors),
+            *map(Tensor.stride, tensors),
+            *map(mod, map(Tensor.data_ptr, tensors), _ALIGNMENTS),
+        )  # fmt: skip
         prepared = _prepared.get(key)
     except (AttributeError, TypeError, RuntimeError):
         key = prepared = None  # not tensors, or not hashable: the checks will say which

@@ -108,6 +108,10 @@ def resident_teams(kernel: Kernel, shape: Shape, q_len: int = 1) -> int:
 def _even_teams(teams: int, batch: int) -> int:
     """Slightly fewer teams, if equal requests then begin where shares begin."""
     fewest = max(1, int(teams * _EVEN_FIT))
+    if batch == 1:
+        # The merge reads a power of two of splits at once, and a few more would double its threads.
+        power = 1 << (teams.bit_length() - 1)
+        return power if power >= fewest else teams
     fits = (n for n in range(teams, fewest - 1, -1) if n % batch == 0 or batch % n == 0)
     return next(fits, teams)
 

@@ -35,8 +35,11 @@ def of_decode(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
 ) -> Sorted:
-    k_scales, k_scale = (k_scale, None) if isinstance(k_scale, Tensor) else (None, k_scale)
-    v_scales, v_scale = (v_scale, None) if isinstance(v_scale, Tensor) else (None, v_scale)
+    k_scales = v_scales = None
+    if k_scale is not None and isinstance(k_scale, Tensor):
+        k_scales, k_scale = k_scale, None
+    if v_scale is not None and isinstance(v_scale, Tensor):
+        v_scales, v_scale = v_scale, None
     given = Operands(
         q, k_cache, v_cache, seq_lens, block_table, page_indptr, seq_starts, cu_seqlens_q,
         draft_mask, sinks, rel_bias, alibi_slopes, k_scales, v_scales,

@@ -1,6 +1,8 @@
 """Fills in the kernels' argument struct."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from operator import itemgetter
+from struct import Struct
 
 import torch
 from torch import Tensor
@@ -12,13 +14,29 @@ from .._problem import Operands, Problem
 from .._shapes import group_size
 from .._spec import abi
 from .._splits import Balanced, Positional, Schedule, SplitConfig, ceil_div
+from .base import Runner
 
 assert tuple(field.name for field in abi.POINTERS) == (*Operands._fields, "out", "lse", "scratch")
 
 
-def pack_pointers(tensors: Sequence[Tensor | None]) -> bytes:
-    """The start of the struct, from the operands followed by out, lse and scratch."""
-    return abi.POINTER_BLOCK.pack(*[0 if t is None else t.data_ptr() for t in tensors])
+def runner(submit: Callable[[bytes], None], operands: Operands, scalars: bytes) -> Runner:
+    """Submits the struct of each call that has the same tensors present as `operands`."""
+    present = itemgetter(*(i for i, t in enumerate(operands) if t is not None))
+    absent_as_zeros = "".join("8x" if t is None else "Q" for t in operands)
+    pack, address = Struct(f"<{absent_as_zeros}3Q{len(scalars)}s").pack, Tensor.data_ptr
+
+    def run(inputs: Operands, out: Tensor, lse: Tensor | None, scratch: Tensor | None) -> None:
+        submit(
+            pack(
+                *map(address, present(inputs)),
+                address(out),
+                0 if lse is None else address(lse),
+                0 if scratch is None else address(scratch),
+                scalars,
+            )
+        )
+
+    return run
 
 
 def _strides(prefix: str, axes: str, tensor: Tensor | None) -> dict[str, int]:

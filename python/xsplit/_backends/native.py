@@ -1,5 +1,7 @@
 """The `cuda` and `hip` backends: hand-written kernels from an arch wheel."""
 
+from functools import partial
+
 from torch import Tensor
 
 from .. import _wheels
@@ -13,7 +15,7 @@ from .._spec.targets import Target
 from .._spec.variant import MERGE
 from .._spec.variants import variants
 from .._splits import ceil_div
-from .arguments import pack_pointers, scalar_fields
+from .arguments import runner, scalar_fields
 from .base import Runner
 
 
@@ -66,9 +68,4 @@ class NativeBackend:
         launchers = [self._bind(launch.kernel.name, launch.grid)]
         if launch.merges:
             launchers.append(self._bind_merge(problem, launch))
-        submit = self._driver.submit
-
-        def run(inputs: Operands, out: Tensor, lse: Tensor | None, scratch: Tensor | None) -> None:
-            submit(launchers, pack_pointers((*inputs, out, lse, scratch)) + scalars)
-
-        return run
+        return runner(partial(self._driver.submit, launchers), operands, scalars)

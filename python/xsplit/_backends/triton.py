@@ -5,6 +5,7 @@ Nothing imports Triton until a kernel has to be compiled or interpreted.
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -22,7 +23,7 @@ from .._spec import triton_variants as table
 from .._spec.targets import CPU, TARGETS, DeviceFacts, Target
 from .._spec.variant import Variant
 from .._splits import Balanced, ceil_div
-from .arguments import pack_pointers, scalar_fields
+from .arguments import runner, scalar_fields
 from .base import Runner
 
 # Triton appends two pointers to scratch of its own, which these kernels do not use.
@@ -186,9 +187,4 @@ class TritonBackend:
         launchers = [self._bind_split(problem, launch, operands, fields)]
         if launch.merges:
             launchers.append(self._bind_merge(problem, launch))
-        submit = self._device.submit
-
-        def run(inputs: Operands, out: Tensor, lse: Tensor | None, scratch: Tensor | None) -> None:
-            submit(launchers, pack_pointers((*inputs, out, lse, scratch)) + scalars)
-
-        return run
+        return runner(partial(self._device.submit, launchers), operands, scalars)

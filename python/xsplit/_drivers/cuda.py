@@ -87,6 +87,7 @@ class CudaDriver:
         self._buffer = _ArgumentBuffer()
         _checked(cu.cuInit(0))
         self._context = _checked(cu.cuDevicePrimaryCtxRetain(_checked(cu.cuDeviceGet(index))))
+        self._context_id = int(self._context)
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -115,7 +116,7 @@ class CudaDriver:
 
     def submit(self, launchers: Sequence[_Launcher], arguments: bytes) -> None:
         # Another device may be current, or none on a thread that has not used CUDA yet.
-        if int(cu.cuCtxGetCurrent()[1]) == int(self._context):
+        if int(cu.cuCtxGetCurrent()[1]) == self._context_id:
             self._launch(launchers, arguments)
         else:
             with self._current():
