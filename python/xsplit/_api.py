@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import _call, _cupy, _latents, _merge, _operands, _ops
-from ._gradients import forbid_backward, wanting_gradients
+from ._gradients import forbid_backward
 from ._latents import SparseKV
 from ._options import NumSplits
 from ._plan import Plan
@@ -18,8 +18,10 @@ def _run(
 ) -> Any:
     check, given, settings = arguments
     compiling = is_compiling()
-    if not compiling and not wanting_gradients(given):
-        return _call.run(check, given, settings, out, common, plan)
+    if not compiling:
+        prepared = _call.prepare(check, given, settings, out, common, plan)
+        if not (prepared.requires_grad and torch.is_grad_enabled()):
+            return prepared(given, out)
     with torch.no_grad():
         result = (_ops.run if compiling else _call.run)(check, given, settings, out, common, plan)
     return forbid_backward(result, given, out)

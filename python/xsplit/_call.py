@@ -5,8 +5,6 @@ Checks and planning depend only on a call's signature, so each signature pays fo
 
 import math
 from collections.abc import Callable
-from itertools import compress, repeat
-from operator import attrgetter, is_not, mod
 from typing import Any
 
 import torch
@@ -14,24 +12,22 @@ from torch import Tensor
 
 from . import _plan, _trace
 from ._checks.scalars import MAX_ROWS, boolean
-from ._checks.tensors import ALIGNMENT, check_writable, is_aligned, span_bytes, tensor
+from ._checks.tensors import check_writable, is_aligned, span_bytes, tensor
 from ._checks.values import check_values
 from ._errors import ArgumentError
 from ._options import environment_fingerprint, resolve_options, wants_value_checks
 from ._plan import Plan
 from ._problem import Operands, Problem
+from ._signatures import SignatureCache
 
 Result = Tensor | tuple[Tensor, Tensor]
 Checker = Callable[..., Problem]
 
-_MAX_SIGNATURES = 4096
-_NONES, _ALIGNMENTS = repeat(None), repeat(ALIGNMENT)
-_layout = attrgetter("shape", "dtype", "device")
-_prepared: dict[tuple[Any, ...], "_Prepared"] = {}
+_signatures: SignatureCache["_Prepared"] = SignatureCache()
 
 
 def forget_signatures() -> None:
-    _prepared.clear()
+    _signatures.clear()
 
 
 class _Prepared:
@@ -42,6 +38,7 @@ class _Prepared:
     ) -> None:
         return_lse, *options = common
         self.problem = problem
+        self.requires_grad = any(t is not None and t.requires_grad for t in given)
         self.wants_lse = boolean("return_lse", return_lse)
         self.out_shape = (*given.q.shape[:-1], problem.shape.value_dim)
         if out is not None:
@@ -112,6 +109,23 @@ class _Prepared:
         return result if lse is None else (result, lse)
 
 
+def prepare(
+    check: Checker,
+    given: Operands,
+    settings: tuple[Any, ...],
+    out: Tensor | None,
+    common: tuple[Any, ...],
+    plan: Plan | None,
+) -> _Prepared:
+    """`settings` follow the operands into `check`; `common` is return_lse and the three options."""
+    values = settings + common
+    # The types tell 1 from True and 1.0, which compare equal but are not all valid.
+    plain = (check, id(plan), values, environment_fingerprint(), *map(type, values))
+    return _signatures.get(
+        plain, (*given, out), lambda: _Prepared(check(given, *settings), given, out, common, plan)
+    )
+
+
 def run(
     check: Checker,
     given: Operands,
@@ -120,28 +134,4 @@ def run(
     common: tuple[Any, ...],
     plan: Plan | None,
 ) -> Result:
-    """`settings` follow the operands into `check`; `common` is return_lse and the three options."""
-    values = settings + common
-    key: tuple[Any, ...] | None
-    try:
-        # Every eager call pays for this, so its loops run in C.
-        slots = (*given, out)
-        filled = bytes(map(is_not, slots, _NONES))
-        tensors = [*compress(slots, filled)]
-        key = (
-            check, id(plan), values, filled, environment_fingerprint(),
-            *map(type, values),  # tells 1 from True and 1.0, which are not all valid
-            *map(_layout, tensors),
-            *map(Tensor.stride, tensors),
-            *map(mod, map(Tensor.data_ptr, tensors), _ALIGNMENTS),
-        )  # fmt: skip
-        prepared = _prepared.get(key)
-    except (AttributeError, TypeError, RuntimeError):
-        key = prepared = None  # not tensors, or not hashable: the checks will say which
-    if prepared is None:
-        prepared = _Prepared(check(given, *settings), given, out, common, plan)
-        if key is not None:
-            if len(_prepared) >= _MAX_SIGNATURES:
-                _prepared.clear()
-            _prepared[key] = prepared
-    return prepared(given, out)
+    return prepare(check, given, settings, out, common, plan)(given, out)

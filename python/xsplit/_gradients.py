@@ -46,17 +46,10 @@ torch.library.register_autograd(
 )
 
 
-def wanting_gradients(inputs: Iterable[Any]) -> list[Tensor]:
-    if not torch.is_grad_enabled():
-        return []
-    # Every eager call comes through here, and most of its inputs are None.
-    return [t for t in inputs if t is not None and isinstance(t, Tensor) and t.requires_grad]
-
-
 def forbid_backward(result: Any, inputs: Iterable[Any], out: Tensor | None) -> Any:
     """Ties out, or (out, lse), which was computed without grad, to the inputs that want one."""
-    wanting = wanting_gradients(inputs)
-    if not wanting:
+    wanting = [t for t in inputs if isinstance(t, Tensor) and t.requires_grad]
+    if not wanting or not torch.is_grad_enabled():
         return result
     parts = result if isinstance(result, tuple) else (result,)
     tied = [torch.ops.xsplit.depend_on(part.detach(), wanting) for part in parts]

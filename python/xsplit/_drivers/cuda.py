@@ -126,4 +126,6 @@ class CudaDriver:
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         options = self._buffer.fill(arguments)
         for launcher in launchers:
-            _checked(cu.cuLaunchKernelEx(launcher[stream], launcher.function.handle, 0, options))
+            result = cu.cuLaunchKernelEx(launcher[stream], launcher.function.handle, 0, options)
+            if result[0]:
+                _checked(result)

@@ -90,6 +90,6 @@ def _latent(target: Target) -> Iterator[Variant]:
 
 def variants(target: Target) -> Iterator[Variant]:
     yield Variant(f"{MERGE}_small", "cuda", "merge.cu", 128, 4, {"GUESSES": 1})
-    yield Variant(MERGE, "cuda", "merge.cu", 128, 8, {"GUESSES": 0})
+    yield Variant(MERGE, "cuda", "merge.cu", 128, 8 if target.has_wgmma else 6, {"GUESSES": 0})
     yield from _decode(target)
     yield from _latent(target)
