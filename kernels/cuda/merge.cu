@@ -61,6 +61,7 @@ class Column {
       for_each_partial<kCount>(row, base, [&](int i, const float* lse, const float* out) {
         if (is_live(i)) batch.lses[i] = load_global(lse), batch.outs[i] = load_global<float4>(out);
       });
+      __syncwarp();  // or the assembler moves each load down to its use, and waits for each in turn
       state.add(batch, is_live);
     };
     if (end - base <= 2 << way_bits_) {
@@ -102,7 +103,8 @@ DEVICE void merge_by_records(const Args& args, int way_bits) {
   const Column column(args, way_bits);
   wait_for_predecessor();
   let_successor_launch();
-  const int2* records = Scratch::records(args);
+  // With threadIdx.y, which is 0, the next record is not waited for as a value of the whole warp.
+  const int2* records = Scratch::records(args) + threadIdx.y;
   int2 record = records[blockIdx.y];
   const RowExtras extras = column.extras();
   for (int token = blockIdx.y; token < args.tokens; token += gridDim.y) {

@@ -89,7 +89,8 @@ def _latent(target: Target) -> Iterator[Variant]:
 
 
 def variants(target: Target) -> Iterator[Variant]:
+    # A call takes the small merge if that holds all its blocks at once.
     yield Variant(f"{MERGE}_small", "cuda", "merge.cu", 128, 4, {"GUESSES": 1})
-    yield Variant(MERGE, "cuda", "merge.cu", 128, 8 if target.has_wgmma else 6, {"GUESSES": 0})
+    yield Variant(MERGE, "cuda", "merge.cu", 128, 6, {"GUESSES": 0})
     yield from _decode(target)
     yield from _latent(target)
