@@ -114,7 +114,8 @@ DEVICE void merge_by_records(const Args& args, int way_bits) {
     if (token + gridDim.y < args.tokens) record = records[token + gridDim.y];
     if (end - first == 1) continue;
     const Row row = column.row(token);
-    column.finish(RowPlace::final(args, row), column.merge(row, first, end), extras);
+    const State state = column.merge(row, first, end);
+    column.finish(RowPlace::final(args, row), state, extras);
     if (column.spans_warps()) __syncthreads();
   }
 }
