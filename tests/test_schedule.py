@@ -70,9 +70,14 @@ extents = st.one_of(
 
 
 @seeded
-@given(st.sampled_from(RULES), st.lists(extents, min_size=1, max_size=9), st.integers(1, 300))
-def test_every_tile_is_in_exactly_one_split(rule, batch, teams):
-    for extent, splits in zip(batch, split_batch(rule, batch, 64, teams), strict=True):
+@given(
+    st.sampled_from(RULES),
+    st.lists(extents, min_size=1, max_size=9),
+    st.integers(1, 20) | st.integers(1, 300),
+    st.integers(0, 4),
+)
+def test_every_tile_is_in_exactly_one_split(rule, batch, teams, gap):
+    for extent, splits in zip(batch, split_batch(rule, batch, 64, teams, gap), strict=True):
         assert [t for s in splits for t in s.tiles] == list(
             range(extent.begin // 64, -(-extent.end // 64))
         )
@@ -117,6 +122,24 @@ def test_tuned_fills_the_gpu_from_the_live_lengths(facts):
         found = explain(facts, shape, TUNED, lens, max_keys=2**17)
         assert found.live_blocks >= 0.8 * facts.sm_count
         assert found.balance > 0.75
+
+
+def test_a_share_of_many_short_requests_has_fewer_tiles():
+    def first_share(lens, gap):
+        splits = split_batch(Balanced(64), [Extent(0, n) for n in lens], 64, 2, gap)
+        return len(splits[0][0].tiles)
+
+    ragged = [64 * 80] + [64 * 2] * 10
+    assert (first_share(ragged, 0), first_share(ragged, 2)) == (50, 59)
+    assert first_share([64 * 80], 2) == 40
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "splits"),
+    [(1, 128, True), (32, 128, False), (64, 640, True), (384, 640, False)],
+)
+def test_tuned_splits_only_where_that_repays_the_merge(rows, keys, splits):
+    assert explain(H100, SHAPES[3], TUNED, [keys] * rows).launch.merges == splits
 
 
 def test_tuned_scratch_does_not_grow_with_the_context():
