@@ -17,13 +17,15 @@ def _run(
     arguments: _operands.Sorted, out: Tensor | None, common: tuple[Any, ...], plan: Plan | None
 ) -> Any:
     check, given, settings = arguments
-    compiling = is_compiling()
-    if not compiling:
+    if is_compiling():
+        with torch.no_grad():
+            result = _ops.run(check, given, settings, out, common, plan)
+    else:
         prepared = _call.prepare(check, given, settings, out, common, plan)
         if not (prepared.requires_grad and torch.is_grad_enabled()):
             return prepared(given, out)
-    with torch.no_grad():
-        result = (_ops.run if compiling else _call.run)(check, given, settings, out, common, plan)
+        with torch.no_grad():
+            result = prepared(given, out)
     return forbid_backward(result, given, out)
 
 

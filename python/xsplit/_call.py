@@ -124,14 +124,3 @@ def prepare(
     return _signatures.get(
         plain, (*given, out), lambda: _Prepared(check(given, *settings), given, out, common, plan)
     )
-
-
-def run(
-    check: Checker,
-    given: Operands,
-    settings: tuple[Any, ...],
-    out: Tensor | None,
-    common: tuple[Any, ...],
-    plan: Plan | None,
-) -> Result:
-    return prepare(check, given, settings, out, common, plan)(given, out)

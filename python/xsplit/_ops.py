@@ -110,7 +110,7 @@ def _launch(
         plan = _plan_on(record, scratch.data_ptr(), scratch.nbytes, scratch.device)
     common = (return_lse, policy, _unpack_splits(splits), backend)
     result = _without_holding_scratch(
-        partial(_call.run, check, given, tuple(settings), out, common, plan)
+        lambda: _call.prepare(check, given, tuple(settings), out, common, plan)(given, out)
     )
     return result if return_lse else (result, given.q.new_empty(0, dtype=torch.float32))
 
@@ -165,7 +165,7 @@ def run(
     common: tuple[Any, ...],
     plan: Plan | None,
 ) -> _call.Result:
-    """`_call.run`, as torch.compile traces it."""
+    """A call, as torch.compile traces it."""
     if plan is not None and not isinstance(plan, Plan):
         raise ArgumentTypeError(f"plan must come from xsplit.plan, got {type(plan).__name__}")
     return_lse, policy, num_splits, backend = common
