@@ -42,7 +42,7 @@ def _disassemble(target: Target, file: Path) -> list[_Instruction]:
         # Triton's wheel has one, and NVIDIA's nvcc package does not.
         tool = metadata.distribution("triton").locate_file("triton/backends/nvidia/bin/cuobjdump")
         text = toolchain.run([str(tool), "-sass", file])
-        pattern = r"/\*(?P<at>[0-9a-f]{4,})\*/\s+(?:@\S+ )?(?P<op>\S+)(?:[^;]*?0x(?P<to>\w+) ?;)?"
+        pattern = r"/\*(?P<at>[0-9a-f]{4,})\*/\s+(?:@\S+ )?(?P<op>\S+)(?:[^;]*?0x(?P<to>\w+))?"
     else:
         text = toolchain.run([llvm_tool("llvm-objdump"), "-d", f"--mcpu={target.arch}", file])
         pattern = r"(?m)^\s+(?P<op>\w+).*// (?P<at>[0-9A-F]+):(?:.*\+0x(?P<to>\w+)>)?"
