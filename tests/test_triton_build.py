@@ -19,6 +19,7 @@ import xsplit
 from xsplit._gate import Dense, Sparse
 from xsplit._spec import abi, triton_variants
 from xsplit._spec.targets import TARGETS
+from xsplit._spec.triton_variants import adapted, split_variants
 from xsplit._spec.variant import KernelKey
 from xsplit._spec.variants import variants
 from xsplit_build import ROOT, BuildError, objects, wheels
@@ -73,7 +74,8 @@ def test_every_common_variant_compiles_and_fits(target):
     records = xsplit._wheels.Wheel(built(target.name)).manifest.kernels["triton"]
     assert set(records) == {variant.name for variant in variants(target, "triton")}
     for record in records.values():
-        assert record.resources.spill_bytes == 0
+        # A twin is assembled for another GPU than its tilings are for, and is never timed.
+        assert record.resources.spill_bytes == 0 or not target.shipped
         assert record.resources.dynamic_shared_bytes <= target.block_shared_bytes
         assert record.resources.overlaps == (target.backend == "cuda")
 
@@ -112,7 +114,16 @@ def test_caches_are_read_in_pipelined_16_byte_pieces(target):
         if variant.serves:
             code = dump(target, variant.name, "-sass")
             assert "LDGSTS.E.BYPASS.128" in code, variant.name
-            assert ("HGMMA" in code) == TARGETS[target].has_wgmma, variant.name
+            assert "HGMMA" not in code or variant.defines["wgmma"], variant.name
+
+
+def test_only_kernels_that_the_gate_runs_may_use_wgmma():
+    hopper = TARGETS["sm90"]
+    users = [v for v in variants(hopper, "triton") if v.defines.get("wgmma")]
+    assert {v.serves[0].operator for v in users} == {"mla_decode", "sparse_decode"}
+    rare_key = KernelKey("sparse_decode", "bfloat16", "bfloat16", 512, 512)
+    rare = [*split_variants(hopper, rare_key), *(adapted(v, unaligned=True) for v in users)]
+    assert not any(v.defines["wgmma"] for v in rare)
 
 
 # Without a GPU, a driver that launches nothing stands in, under the real wheel and dispatch.
