@@ -113,6 +113,12 @@ def test_a_missing_nvcc_says_what_to_install(tmp_path):
     assert "Traceback" not in done.stderr and not (tmp_path / "dist").exists()
 
 
+def test_a_twins_native_kernel_may_not_spill():
+    twin = TARGETS["sm120twin"]
+    with pytest.raises(BuildError, match="spills"):
+        objects.check_fit(twin, variants(twin, "cuda")[0], Resources("e", 128, 64, 0, 0, 4))
+
+
 def test_what_does_not_fit_an_sm_is_refused():
     variant = next(v for v in variants(TARGETS["sm90"], "cuda") if v.blocks_per_sm == 2)
     with pytest.raises(BuildError, match="only 1 fit"):

@@ -41,8 +41,8 @@ def resident_blocks(target: Target, used: Resources) -> int:
 def check_fit(target: Target, variant: Variant, used: Resources) -> None:
     name = f"{variant.backend}/{variant.name} for {target.name}"
     shared = used.dynamic_shared_bytes + used.static_shared_bytes
-    # A twin's registers are another assembler's doing, and it is never timed.
-    if used.spill_bytes and target.shipped:
+    # Triton assembles a twin with another ptxas than its target, and it is never timed.
+    if used.spill_bytes and (target.shipped or variant.backend != "triton"):
         raise BuildError(f"{name} spills {used.spill_bytes} bytes to local memory")
     if shared > target.block_shared_bytes:
         raise BuildError(
