@@ -122,7 +122,7 @@ def test_a_stored_plan_is_replayed_and_not_derived_again(monkeypatch):
 @pytest.mark.parametrize(
     "change",
     [
-        {"version": 2},
+        {"version": 3},
         {"schedule": "split_kv_0x4"},
         {"policy": "pin"},
         {"kernels": []},

@@ -106,14 +106,18 @@ def test_a_plan_has_scratch_for_any_call_that_fits(
         problem = Problem(
             shape, torch.device("cpu"), batch, batch * q_len, q_len, keys, ragged=ragged
         )
-        launch = lay_out(problem, kernel, plan.schedule)
+        launch = lay_out(problem, plan.kernels, kernel, plan.schedule)
         assert launch.scratch.size <= plan.scratch_bytes
         if launch.split_limit > 1:
             last = (problem.tokens - 1) * launch.token_slots + (
                 launch.split_limit - 1
             ) * launch.split_slots
             end = launch.scratch.out_offset + (last + 1) * shape.q_heads * shape.value_dim * 4
-            assert end <= launch.scratch.size
+            assert end <= (launch.scratch.place_offset or launch.scratch.size)
+        if launch.spread_limit:
+            assert launch.scratch.place_offset + 4 * batch <= launch.scratch.tile_result_offset
+            results = launch.spread_limit * launch.row_tiles * launch.kernel.spread_bytes
+            assert launch.scratch.tile_result_offset + results <= launch.scratch.size
 
 
 @pytest.mark.parametrize("facts", NAMED_DEVICES.values(), ids=lambda facts: facts.name)

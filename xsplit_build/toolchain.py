@@ -43,6 +43,7 @@ def define_flags(variant: Variant) -> list[str]:
         "ROWS": variant.rows,
         "TILE": variant.tile,
         "GAP": variant.gap,
+        "SPREAD_BYTES": variant.spread_bytes,
         "THREADS": variant.threads,
         "BLOCKS_PER_SM": variant.blocks_per_sm,
     }

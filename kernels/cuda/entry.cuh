@@ -38,14 +38,11 @@ struct Walk {
 };
 
 // Calls `work(schedule, request, split, rows)` for each split in which the block has rows.
-// A kernel that is short of registers passes shared memory for the warp to keep these in.
-template <bool kSparse, class Work, class Parking = decltype(nullptr)>
-DEVICE void for_each_split(const Args& args, Work work, Parking parking = nullptr) {
-  // Lists without lengths are scheduled from the arguments alone, while the predecessor runs.
-  const bool reads_lengths =
-      !kSparse || args.main_lengths || args.main_indptr || args.extra_lengths || args.extra_indptr;
+// A kernel that is short of registers passes `park`, which moves a Walk into shared memory.
+template <bool kSparse, class Work, class Park = decltype(nullptr)>
+DEVICE void for_each_split(const Args& args, Work work, Park park = nullptr) {
   const RowTile rows(args);
-  if (reads_lengths) wait_for_predecessor();
+  if (reads_lengths<kSparse>(args)) wait_for_predecessor();
   // The successor starts no earlier, or calls would queue up on the SMs without end.
   const auto begin = [] {
     if (kSparse) wait_for_predecessor();
@@ -54,17 +51,15 @@ DEVICE void for_each_split(const Args& args, Work work, Parking parking = nullpt
   Walk<kSparse> walk{rows, Schedule<kSparse>(args)};
   while (walk.schedule.next(args, walk.request, walk.split)) {
     if (walk.rows.live_rows(args, walk.request) <= 0) continue;
-    if constexpr (std::is_null_pointer_v<Parking>) {
+    if constexpr (std::is_null_pointer_v<Park>) {
       begin();
       work(walk.schedule, walk.request, walk.split, walk.rows);
     } else {
-      __syncwarp();
-      if (lane_id() == 0) *parking = walk;
-      __syncwarp();
+      const Walk<kSparse>& parked = park(walk);
       begin();
-      work(parking->schedule, parking->request, parking->split, parking->rows);
-      walk.rows = parking->rows;
-      walk.schedule = parking->schedule;
+      work(parked.schedule, parked.request, parked.split, parked.rows);
+      walk.rows = parked.rows;
+      walk.schedule = parked.schedule;
     }
   }
 }

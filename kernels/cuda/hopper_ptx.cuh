@@ -39,6 +39,49 @@ struct PhaseBarrier {
   }
 };
 
+// A barrier among some of the block's warps.
+template <int kNumber, int kThreads>
+DEVICE void sync_threads() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
+}
+
+// A barrier of one warpgroup, which returns whether all its threads say yes.
+DEVICE bool all_of_group(int barrier, bool yes) {
+  unsigned all;
+  asm volatile(
+      "{.reg .pred own, all; setp.ne.u32 own, %2, 0; bar.red.and.pred all, %1, 128, own; selp.u32 "
+      "%0, 1, 0, all;}"
+      : "=r"(all)
+      : "r"(barrier), "r"(unsigned{yes})
+      : "memory");
+  return all;
+}
+
+DEVICE float4 load_shared_four(uint32_t from) {
+  float4 v;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(from)
+               : "memory");
+  return v;
+}
+
+DEVICE uint2 load_shared_pair(uint32_t from) {
+  uint2 v;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(from) : "memory");
+  return v;
+}
+
+DEVICE uint32_t load_shared_word(uint32_t from) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
+DEVICE void store_shared(uint32_t to, float2 v) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(v.x), "f"(v.y) : "memory");
+}
+
 DEVICE void store_shared(uint32_t to, uint4 v) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z),
                "r"(v.w)
@@ -62,6 +105,11 @@ DEVICE uint32_t panel_offset(int row, int chunk) { return row * 128 + (chunk ^ r
 // Groups of 8 rows lie 1024 bytes apart. A transposed operand continues in the next panel.
 DEVICE uint64_t describe_panels(uint32_t address) {
   return address >> 4 | (kPanelBytes >> 4) << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
+}
+
+// 64 rows of 32 bytes, not swizzled: the first 16 bytes of every row, then the second.
+DEVICE uint64_t describe_strip(uint32_t address) {
+  return address >> 4 | (1024 >> 4) << 16 | uint64_t{128 >> 4} << 32;
 }
 
 template <int kCount>
@@ -92,9 +140,11 @@ DEVICE void finish_wgmma(float (&sums)[kCount]) {
       "+f"(d[i + 6]), "+f"(d[i + 7])
 #define XSPLIT_32(i) XSPLIT_8(i), XSPLIT_8(i + 8), XSPLIT_8(i + 16), XSPLIT_8(i + 24)
 #define XSPLIT_128 XSPLIT_32(0), XSPLIT_32(32), XSPLIT_32(64), XSPLIT_32(96)
-#define XSPLIT_NAMES_32                                                    \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define XSPLIT_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define XSPLIT_NAMES_32                                                               \
+  XSPLIT_NAMES_16                                                                     \
+      ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
+      "%31"
 #define XSPLIT_NAMES_128                                                                       \
   XSPLIT_NAMES_32                                                                              \
   ", "                                                                                         \
@@ -124,6 +174,14 @@ DEVICE void wgmma_by_rows(float (&d)[32], uint64_t a, uint64_t b) {
                "n"(kAdd ? 1 : 0))
 }
 
+template <Element kType, bool kAdd>
+DEVICE void wgmma_by_rows(float (&d)[32], uint4 a, uint64_t b) {
+  XSPLIT_WGMMA("m64n64k16",
+               "{" XSPLIT_NAMES_32
+               "}, {%32, %33, %34, %35}, %36, %37, 1, 1, 0;" : XSPLIT_32(0) : "r"(a.x),
+               "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(kAdd ? 1 : 0))
+}
+
 // d[64 x 256] += a[64 x 16] * b[16 x 256]
 template <Element kType>
 DEVICE void wgmma_by_columns(float (&d)[128], uint64_t a, uint64_t b) {
@@ -131,17 +189,17 @@ DEVICE void wgmma_by_columns(float (&d)[128], uint64_t a, uint64_t b) {
                "{" XSPLIT_NAMES_128 "}, %128, %129, 1, 1, 1, 0, 1;" : XSPLIT_128 : "l"(a), "l"(b))
 }
 
+// d[64 x 32] += a[64 x 16] * b[16 x 32]
 template <Element kType>
-DEVICE void wgmma_by_columns(float (&d)[128], uint4 a, uint64_t b) {
-  XSPLIT_WGMMA("m64n256k16",
-               "{" XSPLIT_NAMES_128
-               "}, {%128, %129, %130, %131}, %132, 1, 1, 1, 1;" : XSPLIT_128 : "r"(a.x),
-               "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+DEVICE void wgmma_by_columns(float (&d)[16], uint64_t a, uint64_t b) {
+  XSPLIT_WGMMA("m64n32k16", "{" XSPLIT_NAMES_16 "}, %16, %17, 1, 1, 1, 0, 1;" : XSPLIT_8(0),
+               XSPLIT_8(8) : "l"(a), "l"(b))
 }
 
 #undef XSPLIT_WGMMA
 #undef XSPLIT_NAMES_128
 #undef XSPLIT_NAMES_32
+#undef XSPLIT_NAMES_16
 #undef XSPLIT_128
 #undef XSPLIT_32
 #undef XSPLIT_8

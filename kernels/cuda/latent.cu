@@ -4,6 +4,7 @@
 // scores a warp takes half of the keys and a quarter of the dims; for the output, an eighth of the
 // dims. fp8 is widened in registers. Its scales multiply scores and weights, never each value.
 #include "entry.cuh"
+#include "folding.cuh"
 #include "latent_ring.cuh"
 #include "split_results.cuh"
 
@@ -11,14 +12,15 @@ namespace {
 
 constexpr int kRowGroups = kRows / 8;
 static_assert(kRows == 8 || kRows == 16);
+static_assert(!kFolds || kRows * sizeof(TileOutput) == XSPLIT_SPREAD_BYTES);
 
 // A slice is two parts, and 16 of the dims that only keys have.
 constexpr int kSlices = 4, kSliceParts = kParts / kSlices, kTailDims = 16;
 constexpr bool kHasTail = kKeyDims > kValueDims;
 
 // In the softmax, eight threads share a row, with four keys each.
-constexpr int kRowThreads = kTile / 4;
-constexpr int kScorePitch = kTile + 4, kWeightPitch = kTile + 8, kOutputPitch = kValueDims + 4;
+constexpr int kRowThreads = kStep / 4;
+constexpr int kScorePitch = kStep + 4, kWeightPitch = kStep + 8, kOutputPitch = kValueDims + 4;
 // The threads that bring a row's query, and write its result.
 constexpr int kRowWorkers = XSPLIT_THREADS / kRows;
 constexpr int kQueryPitch = 2 * kKeyDims + 32;
@@ -32,8 +34,9 @@ struct Shared {
   float scores[kSlices][kRows * kScorePitch];
   float weights[kRows * kWeightPitch];
   float rescales[kRows];
-  float query_factors[kParts][kRows];           // undo the scaling to float16
-  uint2 tail_queries[kSlices][kRowGroups][32];  // no registers are left for them
+  float kept[kFolds ? kRows : 2], added[kFolds ? kRows : 2];  // OutputFold::Weights
+  float query_factors[kParts][kRows];                         // undo the scaling to float16
+  uint2 tail_queries[kSlices][kRowGroups][32];                // no registers are left for them
   float2 tops_and_sums[kRows];
   RowOutlet outlets[kRows];
   Walk<kSparse> walks[kWarps];
@@ -162,51 +165,104 @@ struct Softmax {
     if (first == 0) shared.rescales[r] = rescale;
   }
 
-  DEVICE void store(Shared& shared) {
+  // Returns the row's top and sum, and begins afresh.
+  DEVICE float2 finish() {
 #pragma unroll
     for (int reach = 1; reach < kRowThreads; reach *= 2) {
       sum += __shfl_xor_sync(kAllLanes, sum, reach);
     }
-    if (threadIdx.x % kRowThreads == 0)
-      shared.tops_and_sums[threadIdx.x / kRowThreads] = {top, sum};
+    const float2 end = {top, sum};
+    *this = {};
+    return end;
   }
 };
 
-using Output = OutputTile<kPartDims, kRowGroups>;
-
+// The weights of 16 keys, as the B operand.
 template <bool kFp8>
-DEVICE void add_values(Output& output, const Shared& shared, const Stage& stage, int part,
-                       bool fnuz) {
-  const int g = lane_id() / 4, pair = lane_id() % 4 * 2;
-#pragma unroll
-  for (int n = 0; n < kRowGroups; ++n) {
-    const float2 factors = *reinterpret_cast<const float2*>(shared.rescales + 8 * n + pair);
-    if (__any_sync(kAllLanes, factors.x != 1 || factors.y != 1)) output.rescale(n, factors);
-  }
-  const auto weights_of = [&](int n, int key) {
-    float2 p = *reinterpret_cast<const float2*>(shared.weights + (8 * n + g) * kWeightPitch + key);
+DEVICE void load_weights(const Shared& shared, const Stage& stage, int part, int first_key,
+                         uint2 (&weights)[kRowGroups]) {
+  const auto pair_of = [&](int n, int key) {
+    const float* row = shared.weights + (8 * n + lane_id() / 4) * kWeightPitch;
+    float2 p = *reinterpret_cast<const float2*>(row + key);
     if constexpr (kFp8) {
       const float2 scales = *reinterpret_cast<const float2*>(stage.scales[part] + key);
       p = {p.x * scales.x, p.y * scales.y};
     }
     return pack<kWide>(p.x, p.y);
   };
-  const auto values =
-      values_in<kPitch>(shared_address(stage.records)).along(row_offset(part * kPartDims));
+  const int key = first_key + lane_id() % 4 * 2;
 #pragma unroll
-  for (int key = 0; key < kTile; key += 16) {
-    uint2 weights[kRowGroups];
+  for (int n = 0; n < kRowGroups; ++n) weights[n] = {pair_of(n, key), pair_of(n, key + 8)};
+}
+
+// Of the lane's two rows in group n.
+DEVICE float2 own_factors(const float* of_rows, int n) {
+  return *reinterpret_cast<const float2*>(of_rows + 8 * n + lane_id() % 4 * 2);
+}
+
+// A warp's part of the output.
+class Output {
+ public:
+  DEVICE void rescale(const float* factors_of_rows) {
 #pragma unroll
     for (int n = 0; n < kRowGroups; ++n) {
-      weights[n] = {weights_of(n, key + pair), weights_of(n, key + pair + 8)};
-    }
-    if constexpr (kFp8) {
-      output.add_fp8<kWide>(values.down(key), weights, ValuesAsBfloat16{fnuz});
-    } else {
-      output.add<kWide>(values.down(key), weights);
+      const float2 factors = own_factors(factors_of_rows, n);
+      if (!__any_sync(kAllLanes, factors.x != 1 || factors.y != 1)) continue;
+#pragma unroll
+      for (Half& half : halves_) half.rescale(n, factors);
     }
   }
-}
+
+  // Adds a step's values, and calls `done(h)` as soon as half h has them.
+  template <bool kFp8, class Done>
+  DEVICE void add_values(const Shared& shared, const Stage& stage, int part, bool fnuz, Done done) {
+    const auto values =
+        values_in<kPitch>(shared_address(stage.records)).along(row_offset(part * kPartDims));
+    uint2 weights[kStep / 16][kRowGroups];
+#pragma unroll
+    for (int i = 0; i < kStep / 16; ++i)
+      load_weights<kFp8>(shared, stage, part, 16 * i, weights[i]);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+#pragma unroll
+      for (int i = 0; i < kStep / 16; ++i) {
+        if constexpr (kFp8) {
+          halves_[h].add_fp8<kWide>(values.along(h * kHalfDims).down(16 * i), weights[i],
+                                    ValuesAsBfloat16{fnuz});
+        } else {
+          halves_[h].add<kWide>(values.along(2 * h * kHalfDims).down(16 * i), weights[i]);
+        }
+      }
+      done(h);
+    }
+  }
+
+  // Adds half h of a tile's output to this one, which has been rescaled.
+  DEVICE void fold(const Output& tile, int h, const Shared& shared) {
+#pragma unroll
+    for (int n = 0; n < kRowGroups; ++n) {
+      const float2 added = own_factors(shared.added, n);
+#pragma unroll
+      for (int i = 0; i < kHalfDims / 4; ++i) {
+        float& sum = halves_[h].sums[i / 4][n][i % 4];
+        sum = fmaf(tile.halves_[h].sums[i / 4][n][i % 4], i % 2 ? added.y : added.x, sum);
+      }
+    }
+  }
+
+  DEVICE void clear(int h) { halves_[h] = {}; }
+
+  template <int kRowPitch>
+  DEVICE void store(int h, float* rows, bool from_fp8, int live_rows = kRows) const {
+    halves_[h].store<kRowPitch>(rows + h * kHalfDims, from_fp8, live_rows);
+  }
+
+ private:
+  static constexpr int kHalfDims = kPartDims / 2;
+  using Half = OutputTile<kHalfDims, kRowGroups>;
+
+  Half halves_[2];
+};
 
 // Through shared memory, so that each row leaves in whole sectors.
 DEVICE void write_rows(const Args& args, const Request& request, const Split& split,
@@ -227,7 +283,7 @@ DEVICE void write_rows(const Args& args, const Request& request, const Split& sp
 DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Request& request,
                    const Split& split, const RowTile& rows, int warp, Shared& shared) {
   const LatentKeys keys(args, request, split);
-  const int steps = split.tiles();
+  const int steps = steps_of(request, split);
   const RingLoader loader(args, keys, steps, warp, shared.ring);
 
   // Start every read that depends only on the schedule before waiting for any.
@@ -241,7 +297,7 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
   copy_query(row_of(threadIdx.x / kRowWorkers).query(args), queries);
   loader.start(found);
   if (warp == kWarps - 1) record_splits(args, schedule, request, split);
-  if (warp == kWarps - 2 && lane_id() < kRows)
+  if (warp == kWarps - 2 && lane_id() < kRows && !(kFolds && split.spread))
     shared.outlets[lane_id()] = {args, split, row_of(lane_id()), 0};
   const Scorer scorer(args, warp, queries, shared);
 
@@ -251,28 +307,64 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
       kSparse ? 0
               : visible_keys(args, request, row_of(threadIdx.x / kRowThreads)) - keys.first_key(0);
   Softmax softmax;
-  Output output;
+  OutputFold fold;
+  Output output, folded;
+  const auto spread_rows = [&](int step) {
+    TileOutput* first = TileOutput::of(args, split.number + step / kTileSteps, rows.first_row);
+    __builtin_assume(__isGlobal(first));
+    return first;
+  };
 #pragma unroll 1
   for (int step = 0, slot = 0, previous = kStages - 1; step < steps; ++step) {
     Stage& stage = shared.ring.stages[slot];
     loader.advance(step, stage, shared.ring.stages[previous]);
     scorer.score(stage, keys.is_fnuz(step), shared);
     __syncthreads();
+    const bool folds = kFolds && ((step + 1u) % kTileSteps == 0 || step == steps - 1);
     if (has_row) {
-      softmax.weigh(shared, stage, args.scale * kLog2e, visible - step * kTile);
+      softmax.weigh(shared, stage, args.scale * kLog2e, visible - step * kStep);
+      if (folds) {
+        const int r = threadIdx.x / kRowThreads;
+        const float2 end = softmax.finish();
+        const auto weights = fold.add(end);
+        if (threadIdx.x % kRowThreads == 0) {
+          shared.kept[r] = weights.kept, shared.added[r] = weights.added;
+          if (split.spread && r < rows.live_rows(args, request))
+            spread_rows(step)[r].top_and_sum = end;
+        }
+      }
     } else {
       loader.look_ahead(step, stage);
     }
     __syncthreads();
-    has_fp8 ? add_values<true>(output, shared, stage, warp, keys.is_fnuz(step))
-            : add_values<false>(output, shared, stage, warp, false);
+    if (!kFolds || kTileSteps > 1) output.rescale(shared.rescales);
+    if (folds) folded.rescale(shared.kept);
+    const auto fold_half = [&](int h) {
+      if (!folds) return;
+      if (split.spread) {
+        constexpr int kRowPitch = sizeof(TileOutput) / sizeof(float);
+        output.store<kRowPitch>(h, spread_rows(step)->sums + warp * kPartDims, has_fp8,
+                                rows.live_rows(args, request));
+      } else {
+        folded.fold(output, h, shared);
+      }
+      output.clear(h);
+    };
+    has_fp8 ? output.add_values<true>(shared, stage, warp, keys.is_fnuz(step), fold_half)
+            : output.add_values<false>(shared, stage, warp, false, fold_half);
     previous = slot;
     slot = slot == kStages - 1 ? 0 : slot + 1;
   }
 
-  if (has_row) softmax.store(shared);
+  if (has_row) {
+    const float2 end = kFolds ? float2{fold.top, fold.sum} : softmax.finish();
+    if (threadIdx.x % kRowThreads == 0) shared.tops_and_sums[threadIdx.x / kRowThreads] = end;
+  }
   __syncthreads();
-  output.store<kOutputPitch>(shared.outputs + warp * kPartDims, has_fp8);
+  if (kFolds && split.spread) return;
+#pragma unroll
+  for (int h = 0; h < 2; ++h)
+    (kFolds ? folded : output).store<kOutputPitch>(h, shared.outputs + warp * kPartDims, has_fp8);
   __syncthreads();
   write_rows(args, request, split, rows, shared);
   __syncthreads();
@@ -291,6 +383,11 @@ KERNEL {
         [&](auto& schedule, auto& request, auto& split, auto& rows) {
           attend(args, schedule, request, split, rows, warp, shared);
         },
-        shared.walks + warp);
+        [&](const Walk<kSparse>& walk) -> auto& {
+          __syncwarp();
+          if (lane_id() == 0) shared.walks[warp] = walk;
+          __syncwarp();
+          return shared.walks[warp];
+        });
   });
 }

@@ -10,6 +10,15 @@ constexpr Element kWide = Element::XSPLIT_WIDE;  // of q, and of the dims that a
 constexpr bool kSparse = XSPLIT_SPARSE;
 constexpr int kKeyDims = XSPLIT_DIMS;
 constexpr int kValueDims = 512;
+// The keys that a block handles at once. Only a folding kernel's tile can be several steps.
+constexpr int kStep = XSPLIT_STEP, kTileSteps = kTile / kStep;
+static_assert(kTileSteps == 1 || (kFolds && !kSparse));
+
+DEVICE int steps_of(const Request& request, const Split& split) {
+  if (kTileSteps == 1) return split.tiles();
+  return min(split.main_tiles * kTileSteps,
+             ceil_div(request.end, kStep) - split.first_tile * kTileSteps);
+}
 
 // A token's record: kFp8Dims bytes, then for "v32" four multipliers, then the 16-bit dims.
 constexpr int kFp8Dims = kFormat == Format::kV4 ? 448 : kFormat == Format::kV32 ? 512 : 0;
@@ -21,9 +30,9 @@ static_assert(kFormat == Format::kPlain || (kSparse && kWide == Element::kBfloat
 // The factor of a "v4" exponent byte. Byte 0, which would be 2^-127, gives 0.
 DEVICE float power_of_two(uint32_t exponent) { return __uint_as_float(exponent << 23); }
 
-// A tile's table entries or slots, in shared memory.
+// A step's table entries or slots, in shared memory.
 struct TileEntries {
-  int lows[kTile], highs[kSparse ? kTile : 1];
+  int lows[kStep], highs[kSparse ? kStep : 1];
 };
 
 struct LatentKey {
@@ -43,8 +52,8 @@ class LatentKeys {
   }
 
   DEVICE int first_key(int step) const {
-    return kTile * (step + (in_extra(step) ? split_.first_extra_tile - split_.main_tiles
-                                           : split_.first_tile));
+    return kStep * (step + (in_extra(step) ? split_.first_extra_tile - split_.main_tiles
+                                           : split_.first_tile * kTileSteps));
   }
 
   // Starts reading the page id or the slot of key `i` of a step.

@@ -15,7 +15,7 @@ constexpr int kPartDims = 64, kParts = kValueDims / kPartDims;
 // The 16-bit dims of "v4" move up to a multiple of 128 bytes.
 constexpr int kWideShift = kFormat == Format::kV4 ? 64 : 0;
 constexpr int kPitch = kRecordBytes + kWideShift;
-static_assert(kTile == 32 && kWarps == kParts && kStages >= 2 && kStages < kWarps);
+static_assert(kStep == 32 && kWarps == kParts && kStages >= 2 && kStages < kWarps);
 
 DEVICE constexpr int row_offset(int dim) {
   return dim < kFp8Dims ? dim : kWideOffset + kWideShift + 2 * (dim - kFp8Dims);
@@ -26,10 +26,10 @@ struct alignas(16) KeyAddress {
 };
 
 struct alignas(128) Stage {
-  char records[kTile * kPitch];
-  KeyAddress next[kTile];                         // of the tile that the stage takes next
-  float biases[kTile];                            // 0, or -inf for a key that is absent
-  float scales[kPacked ? kParts : 1][kTile + 4];  // the padding spreads a key's over the banks
+  char records[kStep * kPitch];
+  KeyAddress next[kStep];                         // of the tile that the stage takes next
+  float biases[kStep];                            // 0, or -inf for a key that is absent
+  float scales[kPacked ? kParts : 1][kStep + 4];  // the padding spreads a key's over the banks
 };
 
 struct Ring {

@@ -103,20 +103,27 @@ DEVICE void merge_by_records(const Args& args, int way_bits) {
   const Column column(args, way_bits);
   wait_for_predecessor();
   let_successor_launch();
-  // With threadIdx.y, which is 0, the next record is not waited for as a value of the whole warp.
-  const int2* records = Scratch::records(args) + threadIdx.y;
-  int2 record = records[blockIdx.y];
   const RowExtras extras = column.extras();
-  for (int token = blockIdx.y; token < args.tokens; token += gridDim.y) {
-    // Bad query bounds can leave a record unwritten, and it must not lead out of scratch.
-    const int first = clamp(record.x, 0, args.split_limit);
-    const int end = has_owner(args, token) ? clamp(record.y, first, args.split_limit) : first;
-    if (token + gridDim.y < args.tokens) record = records[token + gridDim.y];
-    if (end - first == 1) continue;
-    const Row row = column.row(token);
-    const State state = column.merge(row, first, end);
-    column.finish(RowPlace::final(args, row), state, extras);
-    if (column.spans_warps()) __syncthreads();
+  // Most tokens of a large batch have one split, so each lane reads the record of another.
+#pragma unroll 1
+  for (int base = blockIdx.y; base < args.tokens; base += 32 * gridDim.y) {
+    const int own = base + lane_id() * gridDim.y;
+    int first = 0, end = 1;
+    if (own < args.tokens) {
+      // Bad query bounds can leave a record unwritten, and it must not lead out of scratch.
+      const int2 record = Scratch::records(args)[own];
+      first = clamp(record.x, 0, args.split_limit);
+      end = has_owner(args, own) ? clamp(record.y, first, args.split_limit) : first;
+    }
+#pragma unroll 1
+    for (unsigned lanes = __ballot_sync(kAllLanes, end - first != 1); lanes; lanes &= lanes - 1) {
+      const int lane = __ffs(lanes) - 1;
+      const Row row = column.row(base + lane * gridDim.y);
+      const State state =
+          column.merge(row, __shfl_sync(kAllLanes, first, lane), __shfl_sync(kAllLanes, end, lane));
+      column.finish(RowPlace::final(args, row), state, extras);
+      if (column.spans_warps()) __syncthreads();
+    }
   }
 }
 
@@ -157,10 +164,7 @@ DEVICE bool merge_by_guess(const Args& args, int count) {
 KERNEL {
   const int way_bits = 31 - __clz(args.merge_ways);
   if constexpr (XSPLIT_GUESSES) {
-    // Launching the successor takes longer than this merge. But where the split kernel leaves only
-    // a few SMs empty, they would each take two of its blocks.
-    const unsigned blocks = args.teams * args.kv_heads * args.row_tiles;
-    if (2 * blocks <= sm_count() || blocks > sm_count()) let_successor_launch();
+    let_successor_launch_early(args);
     // Those of a lone request, or of each in a batch of equal ones.
     const int count = divide_small(args.split_limit, args.batch);
     const bool even =

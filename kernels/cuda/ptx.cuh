@@ -80,13 +80,15 @@ DEVICE T opaque(T value) {
 // Without `present`, it writes zeros and reads nothing.
 template <int kBytes>
 DEVICE void copy_async(uint32_t to, const char* from, bool present) {
-  static_assert(kBytes == 4 || kBytes == 16);
+  static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
 #define XSPLIT_COPY(cache, bytes)                                               \
   asm volatile("{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async." cache \
                ".shared.global [%0], [%1], " bytes ", absent;}" ::"r"(to),      \
                "l"(from), "r"(static_cast<unsigned>(present)))
   if constexpr (kBytes == 16) {
     XSPLIT_COPY("cg", "16");
+  } else if constexpr (kBytes == 8) {
+    XSPLIT_COPY("ca", "8");
   } else {
     XSPLIT_COPY("ca", "4");
   }

@@ -6,6 +6,10 @@
 struct Scratch {
   DEVICE static int2* records(const Args& args) { return reinterpret_cast<int2*>(args.scratch); }
 
+  DEVICE static int* places(const Args& args) {
+    return reinterpret_cast<int*>(args.scratch + args.place_offset);
+  }
+
   DEVICE static float* lse(const Args& args, long long index) {
     return at(args, args.partial_lse_offset + 4 * index);
   }
@@ -69,12 +73,6 @@ struct RowPlace {
   }
 };
 
-// Two dims, and the two that lie 8 further, as a matrix product leaves them in each of `lanes`.
-struct TwoPairs {
-  float4 values;
-  unsigned lanes;
-};
-
 // The split kernels and the merge both end here, so one split gives the same bits either way.
 class RowWriter {
  public:
@@ -96,7 +94,7 @@ class RowWriter {
     return {place.out, 1, kToScratch};
   }
 
-  // `produce(store)` calls store(dim, float4 or TwoPairs) with the normalised output.
+  // `produce(store)` calls store(dim, float4) with the normalised output.
   template <class Produce>
   DEVICE void write(Produce produce) const {
     if (kind_ == kToScratch) {
@@ -115,28 +113,20 @@ class RowWriter {
 
   DEVICE void store_whole(int dim, float4 v) const { store_global(row_ + 4 * dim, v); }
 
-  DEVICE void store_whole(int dim, TwoPairs v) const {
-    store_global(row_ + 4 * dim, float2{v.values.x, v.values.y});
-    store_global(row_ + 4 * (dim + 8), float2{v.values.z, v.values.w});
-  }
-
   template <Element kType>
   DEVICE void store_rounded(int dim, float4 v) const {
     v = scaled(v, factor_);
     store_global(row_ + 2 * dim, uint2{pack<kType>(v.x, v.y), pack<kType>(v.z, v.w)});
   }
 
-  // Neighbouring lanes trade a pair, so that four lanes fill a sector.
-  template <Element kType>
-  DEVICE void store_rounded(int dim, TwoPairs pairs) const {
-    const float4 v = scaled(pairs.values, factor_);
-    const uint32_t near = pack<kType>(v.x, v.y), far = pack<kType>(v.z, v.w);
-    const bool odd = lane_id() % 2;
-    const uint32_t traded = __shfl_xor_sync(pairs.lanes, odd ? near : far, 1);
-    store_global(row_ + 2 * (dim + 6 * odd), odd ? uint2{traded, far} : uint2{near, traded});
-  }
-
   char* row_;
   float factor_;
   Kind kind_;
 };
+
+// Launching the successor takes longer than a small merge or fold. But where the split kernel
+// leaves only a few SMs empty, they would each take two of its blocks.
+DEVICE void let_successor_launch_early(const Args& args) {
+  const unsigned blocks = args.teams * args.kv_heads * args.row_tiles;
+  if (2 * blocks <= sm_count() || blocks > sm_count()) let_successor_launch();
+}

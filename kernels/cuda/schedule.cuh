@@ -7,6 +7,7 @@
 constexpr int kTile = XSPLIT_TILE;
 constexpr int kRows = XSPLIT_ROWS;
 constexpr int kGap = XSPLIT_GAP;
+constexpr bool kFolds = XSPLIT_SPREAD_BYTES > 0;
 
 // One index list of a sparse row.
 struct List {
@@ -65,10 +66,18 @@ struct Request {
   DEVICE int cost() const { return max(1, main_tiles() + extra_tiles()); }
 };
 
+// Lists without lengths are scheduled from the arguments alone, while the predecessor runs.
+template <bool kSparse>
+DEVICE bool reads_lengths(const Args& args) {
+  return !kSparse || args.main_lengths || args.main_indptr || args.extra_lengths ||
+         args.extra_indptr;
+}
+
 // Which rows of a request this block holds.
 struct RowTile {
   int kv_head, first_row;
 
+  DEVICE RowTile(int kv_head, int first_row) : kv_head(kv_head), first_row(first_row) {}
   DEVICE explicit RowTile(const Args& args)
       : kv_head(blockIdx.x / args.row_tiles),
         first_row((blockIdx.x - kv_head * args.row_tiles) * kRows) {}
@@ -88,6 +97,7 @@ struct RowTile {
 struct Split {
   int number;
   bool first, last;  // among the splits of its request
+  bool spread;       // it is only a run of tiles, and `number` the place of the first on the line
   int first_tile, main_tiles, first_extra_tile, extra_tiles;
 
   DEVICE int tiles() const { return main_tiles + extra_tiles; }
@@ -159,7 +169,7 @@ template <bool kSparse>
 class Schedule {
  public:
   DEVICE explicit Schedule(const Args& args) {
-    if (args.split_limit == 1 && args.teams == args.batch) {
+    if (args.split_limit == 1 && args.teams == args.batch && !(kFolds && args.spread_limit)) {
       // Nothing is split, so the hardware's own dealing of blocks balances best.
       request_ = blockIdx.y;
       share_ = 1;
@@ -187,7 +197,8 @@ class Schedule {
     if (blockIdx.y >= teams_) return;
     const uint64_t batch = static_cast<unsigned>(args.batch);
     const bool ragged = total_ != batch * __shfl_sync(kAllLanes, first_costs, 0);
-    if (ragged && total_ >= kGapsInAShare * kGap * teams_) gap_ = kGap, total_ += kGap * batch;
+    if (ragged && !spreads(args) && total_ >= kGapsInAShare * kGap * teams_)
+      gap_ = kGap, total_ += kGap * batch;
     // Odd lanes take the share's end, so that the two divisions cost the time of one.
     const uint64_t border = share_begin(blockIdx.y + lane_id() % 2);
     const uint64_t begin = __shfl_sync(kAllLanes, border, 0);
@@ -200,8 +211,9 @@ class Schedule {
     while (offset_ < share_) {
       request = Request::load<kSparse>(args, request_);
       int2 from, to;
-      const bool found = args.mode == kBalanced ? cut_share(request, split, from, to)
-                                                : take_fixed(args, request, split, from, to);
+      const bool found = (kFolds ? spreads(args) : args.mode == kBalanced)
+                             ? cut_share(request, split, from, to)
+                             : take_fixed(args, request, split, from, to);
       if (!found) continue;
       split.first_tile = request.first_tile() + from.x;
       split.main_tiles = to.x - from.x;
@@ -215,11 +227,16 @@ class Schedule {
   // One past the last split number of the request that next() has just begun.
   DEVICE int end_number(const Args& args, const Request& request, const Split& split) const {
     if (split.last) return split.number + 1;
-    if (args.mode != kBalanced) return FixedSplits(args, request).end;
+    if (kFolds || args.mode != kBalanced) return FixedSplits(args, request).end;
     return divide((share_begin(blockIdx.y) + offset_ - gap_) * teams_ - 1, total_) + 1;
   }
 
  private:
+  // A line without a length, 0, is not spread.
+  DEVICE bool spreads(const Args& args) const {
+    return kFolds && total_ - 1 < static_cast<unsigned>(args.spread_limit);
+  }
+
   DEVICE uint64_t share_begin(unsigned team) const { return divide(team * total_, teams_); }
 
   DEVICE static int cost_or_zero(const Args& args, int index) {
@@ -267,7 +284,8 @@ class Schedule {
               end = min(share_ - offset_, static_cast<long long>(tiles));
     from = {min(begin, main), max(begin - main, 0)};
     to = {min(end, main), max(end - main, 0)};
-    split = {static_cast<int>(blockIdx.y), begin == 0, end == tiles};
+    split = {static_cast<int>(blockIdx.y), begin == 0, end == tiles, kFolds};
+    if (kFolds) split.number = divide_small(blockIdx.y * total_, teams_) + offset_ + begin;
     leave(request);
     return true;
   }

@@ -235,7 +235,7 @@ struct OutputTile {
 
   // Into rows of kPitch floats; a pitch of 4 modulo 16 avoids bank conflicts.
   template <int kPitch>
-  DEVICE void store(float* rows, bool from_fp8) const {
+  DEVICE void store(float* rows, bool from_fp8, int live_rows = 8 * kRowGroups) const {
     const int g = lane_id() / 4, second = from_fp8 ? 1 : 8;
     rows += lane_id() % 4 * 2 * kPitch + (from_fp8 ? 2 * g : g);
 #pragma unroll
@@ -244,7 +244,8 @@ struct OutputTile {
       for (int n = 0; n < kRowGroups; ++n) {
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
-          rows[(8 * n + c % 2) * kPitch + 16 * i + c / 2 * second] = sums[i][n][c];
+          if (live_rows == 8 * kRowGroups || lane_id() % 4 * 2 + 8 * n + c % 2 < live_rows)
+            rows[(8 * n + c % 2) * kPitch + 16 * i + c / 2 * second] = sums[i][n][c];
         }
       }
     }

@@ -10,9 +10,9 @@ from ._backends.native import native_kernels
 from ._launch import Launch
 from ._options import Options
 from ._plan import Plan, launch_for
-from ._policies import schedule_for
+from ._policies import kernels_for, schedule_for
 from ._problem import Problem
-from ._schedule import Extent, Split, dense_extent
+from ._schedule import Extent, Split, dense_extent, line_tiles
 from ._shapes import Shape, SparseShape
 from ._spec.targets import DeviceFacts, target_for
 
@@ -22,9 +22,13 @@ class Explanation:
     plan: Plan
     launch: Launch
     splits: list[list[Split]]  # of each request
+    spread_tiles: int  # the length of the line if it is spread, else 0
 
     @property
     def tiles_by_team(self) -> Counter[int]:
+        if line := self.spread_tiles:
+            teams = min(line, self.launch.teams)
+            return Counter({t: (t + 1) * line // teams - t * line // teams for t in range(teams)})
         tiles: Counter[int] = Counter()
         for split in (split for own in self.splits for split in own):
             tiles[split.team] += max(1, len(split.tiles) + len(split.extra_tiles))
@@ -55,7 +59,9 @@ def explain(
     """`max_keys` is what the table or the main list addresses; by default the longest request."""
     target = target_for(facts.arch)
     assert target is not None
-    kernels = native_kernels(target, shape, facts.sm_count)
+    kernels = kernels_for(
+        options.policy, options.rule, native_kernels(target, shape, facts.sm_count)
+    )
     schedule = options.rule or schedule_for(options.policy, shape, kernels)
     rows, max_keys = len(lens) * q_len, max_keys or max(1, *lens)
     plan = Plan(
@@ -75,4 +81,5 @@ def explain(
     )
     launch = launch_for(plan, problem)
     extents = [Extent(0, n, extra) if sparse else dense_extent(n, q_len, 0, window) for n in lens]
-    return Explanation(plan, launch, launch.splits_of(extents))
+    spread_tiles = line_tiles(extents, launch.kernel.tile) if launch.spreads(extents) else 0
+    return Explanation(plan, launch, launch.splits_of(extents), spread_tiles)

@@ -1,11 +1,13 @@
 """Lays one call out on the GPU: its kernel, grid and scratch. Uses only what the host knows."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from math import prod
 from typing import NamedTuple, Self
 
 from ._problem import Problem
-from ._schedule import Extent, Split, live_teams, positional_chunk, split_batch
+from ._schedule import Extent, Split, line_tiles, live_teams, positional_chunk, split_batch
 from ._shapes import Shape, group_size
 from ._spec.variant import Variant
 from ._splits import UNSPLIT, Balanced, Positional, Schedule, SplitConfig, ceil_div
@@ -17,6 +19,9 @@ _EVEN_FIT = 0.85
 # What a merge costs, in one block's tiles: this much, and as much again if every team leaves a
 # partial result.
 _MERGE_TILES = 2.25
+_FINISHER_KEYS = 72  # what its launch costs, in one block's keys
+_SPREAD_BYTES = 48 << 20  # of scratch, for the results of spread tiles
+_SHORT_ROWS = 8
 _MAX_TEAMS = 2**15
 MERGE_COLUMN_DIMS = 4  # a merge thread holds this many dims of one head
 _SPLITS_IN_FLIGHT = 8  # of one merge thread
@@ -37,12 +42,19 @@ class Kernel:
     family: str
     gap: int = 0
     blocks_per_sm: int = 1
+    spread_bytes: int = 0
+    spread_cost: float = field(default=0, compare=False)  # it changes no result
 
     @classmethod
     def of(cls, variant: Variant, sm_count: int) -> Self:
         per_sm, family = variant.blocks_per_sm, variant.family or variant.name
-        blocks = per_sm * sm_count
-        return cls(variant.name, variant.rows, variant.tile, blocks, family, variant.gap, per_sm)
+        name, blocks = variant.name, per_sm * sm_count
+        spread = variant.spread_bytes, variant.spread_cost
+        return cls(name, variant.rows, variant.tile, blocks, family, variant.gap, per_sm, *spread)
+
+    @property
+    def folds(self) -> bool:
+        return self.spread_bytes > 0
 
 
 class Scratch(NamedTuple):
@@ -51,15 +63,23 @@ class Scratch(NamedTuple):
     lse_offset: int = 0
     out_offset: int = 0
     size: int = 0
+    place_offset: int = 0
+    tile_result_offset: int = 0
 
     @classmethod
-    def of(cls, shape: Shape, tokens: int, slots: int) -> Self:
-        def padded(size: int) -> int:
-            return ceil_div(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+    def of(cls, shape: Shape, tokens: int, slots: int, tiles: int = 0, tile_bytes: int = 0) -> Self:
+        """With room for `tiles` spread ones."""
 
-        lse_offset = padded(tokens * 8)
-        out_offset = lse_offset + padded(slots * shape.q_heads * 4)
-        return cls(lse_offset, out_offset, out_offset + slots * shape.q_heads * shape.value_dim * 4)
+        def after(start: int, size: int) -> int:
+            return start + ceil_div(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+
+        lses = after(0, tokens * 8)
+        outs = after(lses, slots * shape.q_heads * 4)
+        end = outs + slots * shape.q_heads * shape.value_dim * 4
+        if not tiles:
+            return cls(lses, outs, end)
+        results = after(end, tiles * 4)
+        return cls(lses, outs, results + tiles * tile_bytes, end, results)
 
 
 @dataclass(frozen=True)
@@ -74,14 +94,16 @@ class Launch:
     split_slots: int = 0
     merge_ways: int = 1  # threads that share one column's splits; it fixes the order of the sum
     scratch: Scratch = Scratch()  # noqa: RUF009
-
-    @property
-    def merges(self) -> bool:
-        return self.scratch.size > 0
+    merges: bool = False
+    spread_limit: int = 0  # a folding kernel spreads a line of up to this many tiles
 
     @property
     def grid(self) -> tuple[int, int]:
         return self.kv_heads * self.row_tiles, self.teams
+
+    def spreads(self, extents: Sequence[Extent]) -> bool:
+        """Whether teams take equal shares of the tiles, whatever split they belong to."""
+        return line_tiles(extents, self.kernel.tile) <= self.spread_limit
 
     def splits_of(self, extents: Sequence[Extent]) -> list[list[Split]]:
         return split_batch(self.schedule, extents, self.kernel.tile, self.teams, self.kernel.gap)
@@ -166,27 +188,76 @@ def _balanced_teams(problem: Problem, kernel: Kernel, schedule: Balanced) -> int
     return used if used > 1 and saved >= _MERGE_TILES * (1 + used / teams) else None
 
 
-def lay_out(problem: Problem, kernel: Kernel, schedule: Schedule) -> Launch:
+def _most_spread_tiles(kernel: Kernel) -> int:
+    """Of all row tiles together."""
+    return _SPREAD_BYTES // kernel.spread_bytes
+
+
+def _spread_limit(problem: Problem, kernel: Kernel, schedule: Schedule, row_tiles: int) -> int:
+    """Spreading pays while it saves the block with the longest split more than it costs."""
+    if not kernel.folds:
+        return 0
+    assert isinstance(schedule, SplitConfig | Positional)
+    teams = resident_teams(kernel, problem.shape, problem.max_q_len)
+    lists = (problem.max_keys, problem.max_extra_keys)
+    first_split = sum(ceil_div(min(keys, schedule.chunk_tokens), kernel.tile) for keys in lists)
+
+    def loses(line: int) -> bool:
+        # A wide table does not make longer splits likely, but a long line does.
+        longest = max(first_split, line / (problem.batch * schedule.max_chunks))
+        cost = _FINISHER_KEYS / kernel.tile + kernel.spread_cost * line / teams
+        return longest < ceil_div(line, teams) + cost
+
+    addressable = problem.batch * _most_tiles(problem, kernel.tile)
+    lines = range(1, min(addressable, _most_spread_tiles(kernel) // row_tiles) + 1)
+    limit = bisect_left(lines, True, key=loses)
+    return limit if limit >= (addressable if problem.lengths_known else problem.batch) else 0
+
+
+def _lay_out_on(problem: Problem, kernel: Kernel, schedule: Schedule) -> Launch:
     shape, q_len = problem.shape, problem.max_q_len
     tiling = (shape.kv_heads, ceil_div(group_size(shape) * q_len, kernel.rows))
     if isinstance(schedule, Balanced):
         if teams := _balanced_teams(problem, kernel, schedule):
             ways = _merge_ways(shape, problem.tokens, teams)
             scratch = Scratch.of(shape, problem.tokens, problem.tokens + teams * q_len)
-            return Launch(kernel, schedule, *tiling, teams, teams, 1, q_len, ways, scratch)
+            return Launch(
+                kernel, schedule, *tiling, teams, teams, 1, q_len, ways, scratch, merges=True
+            )
         schedule = UNSPLIT
+    tiles = _most_tiles(problem, kernel.tile)
     longest = Extent(0, problem.max_keys - 1, problem.max_extra_keys - 1)
-    chunks = _most_chunks(schedule, _most_tiles(problem, kernel.tile), longest, kernel.tile)
-    if chunks == 1:
+    chunks = _most_chunks(schedule, tiles, longest, kernel.tile)
+    limit = _spread_limit(problem, kernel, schedule, tiling[1])
+    if chunks == 1 and not limit:
         # The merge also writes the rows of ragged tokens that no request owns.
         scratch = Scratch.of(shape, problem.tokens, 0) if problem.ragged else Scratch()
-        return Launch(kernel, schedule, *tiling, min(problem.batch, _MAX_TEAMS), scratch=scratch)
+        teams = min(problem.batch, _MAX_TEAMS)
+        return Launch(kernel, schedule, *tiling, teams, scratch=scratch, merges=problem.ragged)
     teams = resident_teams(kernel, shape, 1 if problem.ragged else q_len)
+    # A folding kernel's splits are long. Teams without one would crowd the others onto few SMs.
+    teams = min(teams, problem.batch * (chunks if kernel.folds and not limit else tiles))
     # From the rule alone: the table's width must not change the order of the sum.
     ways = _merge_ways(shape, _TYPICAL_TOKENS, schedule.max_chunks)
-    scratch = Scratch.of(shape, problem.tokens, problem.tokens * chunks)
-    teams = min(teams, problem.batch * _most_tiles(problem, kernel.tile))
-    return Launch(kernel, schedule, *tiling, teams, chunks, chunks, 1, ways, scratch)
+    slots = problem.tokens * chunks if chunks > 1 else 0
+    scratch = Scratch.of(shape, problem.tokens, slots, limit, tiling[1] * kernel.spread_bytes)
+    merges = chunks > 1 or problem.ragged
+    return Launch(kernel, schedule, *tiling, teams, chunks, chunks, 1, ways, scratch, merges, limit)
+
+
+def lay_out(
+    problem: Problem, kernels: Sequence[Kernel], kernel: Kernel, schedule: Schedule
+) -> Launch:
+    """On `kernel`, or on a shorter one of `kernels` that gives the same bits."""
+    launch = _lay_out_on(problem, kernel, schedule)
+    # Half the rows make a latent tile faster, and an idle GPU has blocks for the other half.
+    is_latent = problem.shape.operator != "decode"
+    may_shorten = is_latent and (kernel.folds or isinstance(schedule, Balanced))
+    if may_shorten and kernel.rows == 2 * _SHORT_ROWS and 2 * prod(launch.grid) <= kernel.blocks:
+        for shorter in kernels:
+            if (shorter.family, shorter.rows) == (kernel.family, _SHORT_ROWS):
+                return _lay_out_on(problem, shorter, schedule)
+    return launch
 
 
 def scratch_bound(
@@ -203,4 +274,6 @@ def scratch_bound(
         chunks = _most_chunks(schedule, tiles, Extent(0, keys - 1), kernel.tile)
         return rows * chunks if chunks > 1 else 0
 
-    return Scratch.of(shape, rows, max(map(slots, kernels))).size
+    most = max(map(slots, kernels))
+    spread = [(_most_spread_tiles(k), k.spread_bytes) for k in kernels if k.folds]
+    return max(Scratch.of(shape, rows, most, *tiles).size for tiles in [(0, 0), *spread])

@@ -14,7 +14,7 @@ from ._checks.tensors import ALIGNMENT, indexed_device
 from ._errors import ArgumentError, ArgumentTypeError, BackendError, CapacityError
 from ._launch import Kernel, Launch, choose_kernel, lay_out, resident_teams, scratch_bound
 from ._options import BACKENDS, NumSplits, Options, chunk_rule, resolve_options
-from ._policies import POLICIES, schedule_for
+from ._policies import POLICIES, kernels_for, schedule_for
 from ._problem import Problem
 from ._shapes import Shape
 from ._spec.targets import DeviceFacts
@@ -92,6 +92,7 @@ def resolve(
 ) -> Plan:
     backend, kernels, passed_over = _dispatch.choose(shape, device, options.backend)
     _dispatch.warn_once(backend.name, passed_over)
+    kernels = kernels_for(options.policy, options.rule, kernels)
     schedule = options.rule or schedule_for(options.policy, shape, kernels)
     facts = _drivers.facts_for(device)
     return Plan(
@@ -165,7 +166,7 @@ def _check_fits(plan: Plan, problem: Problem) -> None:
 
 
 def launch_for(plan: Plan, problem: Problem) -> Launch:
-    return lay_out(problem, plan._kernel_for(problem.max_q_len), plan.schedule)
+    return lay_out(problem, plan.kernels, plan._kernel_for(problem.max_q_len), plan.schedule)
 
 
 def replay(plan: Plan, problem: Problem) -> Backend:

@@ -14,13 +14,14 @@ from ._options import BACKENDS
 from ._policies import POLICIES
 from ._shapes import GqaShape, MlaShape, Shape, SparseShape
 from ._spec.targets import DeviceFacts
-from ._splits import Balanced, Positional, parse_schedule
+from ._splits import Balanced, Positional, SplitConfig, parse_schedule
 
 if TYPE_CHECKING:
     from ._plan import Plan
 
 _FORMAT = "xsplit.plan"
-_VERSION = 1
+_VERSION = 2
+_READABLE = (1, _VERSION)  # the kernels of version 1 have no spread fields, and do not fold
 _DERIVED = ("kernel", "grid", "scratch_bytes")  # by launch rules, which a release may change
 _SHAPES = {kind.operator: kind for kind in (GqaShape, MlaShape, SparseShape)}
 
@@ -69,10 +70,10 @@ def _shape(record: dict[str, Any]) -> Shape:
 
 
 def _build(kind: type["Plan"], record: dict[str, Any]) -> "Plan":
-    if record["format"] != _FORMAT or record["version"] != _VERSION:
+    if record["format"] != _FORMAT or record["version"] not in _READABLE:
         raise ValueError(
             f"it is {record['format']!r} version {record['version']!r}, "
-            f"and this xsplit reads {_FORMAT!r} version {_VERSION}"
+            f"and this xsplit reads {_FORMAT!r} up to version {_VERSION}"
         )
     longest = record["max_seq_len"]
     plan = kind(
@@ -93,6 +94,8 @@ def _build(kind: type["Plan"], record: dict[str, Any]) -> "Plan":
         keeps_promise = fixed or plan.policy != "per_token"
     if not keeps_promise:
         raise ValueError(f"schedule {schedule.label} breaks the promise of {plan.policy!r}")
+    if any(k.folds for k in plan.kernels) and not isinstance(schedule, SplitConfig | Positional):
+        raise ValueError(f"its folding kernels cannot follow schedule {schedule.label}")
     object.__setattr__(plan, "_json", json.dumps(record, indent=2))
     difference(plan)  # raises if the derived fields are missing, or cannot be derived
     return plan

@@ -4,6 +4,7 @@ The tiles of all requests form one line, and each team takes an equal share of i
 block for each KV head and row tile. Under `Balanced` a share's ends cut requests; under the other
 rules requests are cut beforehand, and a split goes to the team whose share holds its first tile.
 In a ragged batch a gap precedes each request, so that a share of many short ones has fewer tiles.
+A folding kernel spreads a short line: its splits stay, but each team takes the tiles of its share.
 """
 
 from bisect import bisect_right
@@ -69,6 +70,11 @@ def positional_chunk(rule: Positional, tile_index: int, tile: int) -> int:
     """The chunk that holds a tile."""
     chunks = range(rule.max_chunks)
     return bisect_right(chunks, tile_index, key=lambda chunk: rule.first_tile(chunk, tile)) - 1
+
+
+def line_tiles(extents: Sequence[Extent], tile: int) -> int:
+    """The length of the line, without gaps."""
+    return sum(_Runs.of(extent, tile).cost for extent in extents)
 
 
 def live_teams(schedule: Schedule, teams: int, batch: int, total: int, tile: int) -> int:

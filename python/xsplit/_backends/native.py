@@ -1,6 +1,7 @@
 """The `cuda` and `hip` backends: hand-written kernels from an arch wheel."""
 
 from functools import partial
+from math import gcd
 
 from torch import Tensor
 
@@ -36,7 +37,9 @@ class NativeBackend:
         self.name = name
         self._driver = driver
         self._wheel = _wheels.find(driver.facts.arch, name)
-        merges = (v for v in variants(self._wheel.target, name) if v.name.startswith(MERGE))
+        known = {v.name: v for v in variants(self._wheel.target, name)}
+        self._finishers = {v.name: known[v.finisher] for v in known.values() if v.finisher}
+        merges = (v for v in known.values() if v.name.startswith(MERGE))
         self._merges = sorted(merges, key=lambda v: v.blocks_per_sm)
         # Loading one kernel now finds a driver that is too old while dispatch can still fall back.
         self._wheel.load(driver, name, MERGE)
@@ -45,6 +48,8 @@ class NativeBackend:
         kernels = native_kernels(self._wheel.target, shape, self._driver.facts.sm_count)
         for kernel in kernels:
             self._wheel.load(self._driver, self.name, kernel.name)
+            if kernel.folds:
+                self._wheel.load(self._driver, self.name, self._finishers[kernel.name].name)
         return kernels
 
     def describe(self, shape: Shape) -> str:
@@ -63,9 +68,23 @@ class NativeBackend:
                 break
         return self._bind(merge.name, (across, min(problem.tokens, tokens)))
 
+    def _bind_finisher(self, problem: Problem, launch: Launch) -> Launcher:
+        """Blocks over one request's output, and over splits; the kernel strides over the rest."""
+        finisher, shape = self._finishers[launch.kernel.name], problem.shape
+        row_tiles = ceil_div(shape.q_heads * problem.max_q_len, finisher.rows)
+        across = row_tiles * shape.value_dim // finisher.dims
+        resident = max(1, finisher.blocks_per_sm * self._driver.facts.sm_count // across)
+        down = problem.batch * launch.split_limit
+        if down > resident:
+            # A stride with no factor of the batch deals a long request's splits to many blocks.
+            down = next(n for n in range(resident, 0, -1) if gcd(n, problem.batch) == 1)
+        return self._bind(finisher.name, (across, down))
+
     def prepare(self, problem: Problem, launch: Launch, operands: Operands, out: Tensor) -> Runner:
         scalars = abi.pack_scalars(scalar_fields(problem, launch, operands, out))
         launchers = [self._bind(launch.kernel.name, launch.grid)]
+        if launch.spread_limit:
+            launchers.append(self._bind_finisher(problem, launch))
         if launch.merges:
             launchers.append(self._bind_merge(problem, launch))
         return runner(partial(self._driver.submit, launchers), operands, scalars)

@@ -128,5 +128,8 @@ def run(args: argparse.Namespace) -> int:
         "merge": "a second kernel" if launch.merges else "none",
         "scratch": size(launch.scratch.size),
     }
+    if kernel.folds:
+        spread = f"{found.spread_tiles} over the teams, and added up by another kernel"
+        lines["spread tiles"] = spread if found.spread_tiles else "none"
     print(table(lines.items()), _splits_by_length(found, lens), sep="\n\n")
     return 0

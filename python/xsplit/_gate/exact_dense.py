@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -159,6 +160,15 @@ def _paging_cases(kind: type[Dense]) -> Cases:
     yield _known("ragged-queries", ragged, [4, 4.5, 10, 0, 0])
 
 
+def _needle(heads: int, position: int) -> Dense:
+    """One key's score is so far above the others' that out is its value."""
+
+    def keys(t: Tensor, h: Tensor, d: Tensor) -> Tensor:
+        return torch.where(d == 575, (t == position) * 100.0, t)
+
+    return Mla((1000,), heads, dtype=torch.float16, q=lambda t, h, d: (d == 575) * 100.0, keys=keys)
+
+
 def _option_cases() -> Cases:
     for window in (1, 64, 100, 999, 1000, 1001):
         seen = [(pos + max(0, pos - window + 1)) / 2 for pos in (998, 999)]
@@ -202,6 +212,8 @@ def _fp8_cases() -> Cases:
 def cases() -> Cases:
     yield from _paging_cases(Dense)
     yield from _paging_cases(Mla)
+    for rows, position in product((16, 64), (70, 900)):
+        yield _known(f"needle-at-{position}-h{rows}", _needle(rows, position), position)
     yield from _option_cases()
     yield from _fp8_cases()
     for q_heads, kv_heads in ((28, 4), (40, 8), (71, 1)):

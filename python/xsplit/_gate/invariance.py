@@ -16,7 +16,8 @@ _FP8 = torch.float8_e4m3fn
 
 
 def _require_split(outcome: Outcome, token: int = 0) -> None:
-    require(outcome.splits[token] > 1, "the request was not split, so this shows nothing")
+    divided = outcome.splits[token] > 1 or outcome.spread
+    require(divided, "the request was not split, so this shows nothing")
 
 
 def _among_others(spec: Spec, batch: int) -> tuple[Spec, slice]:
@@ -57,6 +58,9 @@ def _batch_mates(spec: Spec, policy: str, subject: Subject) -> float:
     assert_same_bits(unplanned, alone.pair, "without a plan")
     roomy, _ = subject.launch(call, plan=subject.plan(call, max_rows=64, policy=policy))
     assert_same_bits(roomy, alone.pair, "on a larger plan")
+    if alone.spread:
+        crowded = subject.run(call, crowded=True, policy=policy)
+        assert_same_bits(crowded.pair, alone.pair, "when its tiles are not spread")
     for batch in _BATCHES:
         crowd, tokens = _among_others(spec, batch)
         together = subject.run(crowd.build(subject.device), policy=policy)
@@ -97,7 +101,7 @@ def cases() -> Cases:
         "bf16": Dense((3000,)),
         "fp8-drafts": Dense((3000,), q_len=2, kv_dtype=_FP8, scales="heads", sinks=True),
         "h16": Mla((3000,)),
-        "h128": Mla((3000,), 128),
+        "h128": Mla((4500,), 128),
         "v4-h16": Sparse((128,), (1500,), lists="padded", sinks=True),
         "v32-h64": Sparse((2048,), None, 64, "v32"),
     }

@@ -56,6 +56,7 @@ def _decode_options() -> Named:
     yield "all-at-once", replace(ragged, starts=(350, 0, 0, 7), scales="heads", **every)  # type: ignore[arg-type]
     yield "many-requests", Dense(_MANY, 4, 1, 64)
     yield "one-long", Dense((40000, *_MANY[:40]), 8, 2, dtype=FP16)
+    yield "gaps", Dense((9000, *_MANY[:40]), 8, 8, 64)
     yield "long", Dense((100000,), 4, 1, q_len=2)
 
 
@@ -70,6 +71,8 @@ def _mla() -> Named:
         yield f"unpaged-not-causal-h{heads}", replace(base, table="none", q_len=2, causal=False)
         yield f"unaligned-h{heads}", replace(base, layout="unaligned")
         yield f"many-requests-h{heads}", Mla((9000, *_MANY[:80]), heads)
+    for heads in (32, 128):
+        yield f"gaps-h{heads}", Mla((30000, *_MANY[:40]), heads)
     yield "odd-heads", Mla(_MIXED, 71)
 
 
@@ -96,6 +99,15 @@ def _case(name: str, spec: Spec, backends: tuple[str, ...] | None = None) -> Cas
     return Case(f"{spec.operator}/random/{name}", run, spec.size, backends)
 
 
+def _peaked(name: str, spec: Spec) -> Case:
+    """Scores so far apart that tops keep rising, and that whole tiles count for nothing."""
+
+    def run(subject: Subject) -> float:
+        return subject.against_reference(spec.build(subject.device).changed(scale=-1.0))
+
+    return Case(f"{spec.operator}/random/peaked-{name}", run, spec.size)
+
+
 def _own_rules(spec: Spec) -> Case:
     settings = tuple({"policy": "pin", "num_splits": rule} for rule in _RULES)
     case = _case("own-rules", spec)
@@ -110,6 +122,9 @@ def cases() -> Cases:
         spec = Dense(_MIXED, dim=dim, value_dim=value_dim, q_len=2)
         yield _case(f"width-{dim}-{value_dim}", spec, PORTABLE)
     yield _case("float32", Dense(_MIXED, dtype=FP32, q_len=2, sinks=True), ("torch",))
+    for heads in (16, 64):
+        yield _peaked(f"h{heads}", Mla((1500, 333), heads, q_len=2))
+        yield _peaked(f"v4-h{heads}", Sparse((600, 33), (70, 0), heads))
     borders = (128, 129, 512, 513, 900)
     specs: list[Spec] = [Dense(borders), Mla(borders), Sparse(borders, (0, 5, 0, 0, 70))]
     yield from map(_own_rules, specs)

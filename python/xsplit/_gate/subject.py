@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +13,13 @@ from .._plan import Plan
 from .._policies import POLICIES
 from .._requests import Batch
 from .._trace import CallRecord, trace
-from .compare import GateFailure, Pair, assert_close, require
+from .compare import GateFailure, Pair, assert_close, assert_same_bits, require
 from .inputs import Call
 
 Setting = dict[str, Any]
 EVERY_POLICY: tuple[Setting, ...] = tuple({"policy": policy} for policy in POLICIES)
 EVERY_SETTING = EVERY_POLICY + tuple({"policy": "tuned", "num_splits": n} for n in (1, 2, 7, 256))
+_NEVER_PAYS = 1e9
 _FENCE = 8  # elements on each side of a row of out
 
 
@@ -26,6 +27,7 @@ class Outcome(NamedTuple):
     out: Tensor
     lse: Tensor
     splits: list[int]  # of each query token that a request owns
+    spread: bool  # whether a folding kernel spread its tiles
 
     @property
     def pair(self) -> Pair:
@@ -38,8 +40,13 @@ class Subject:
     device: torch.device
     settings: tuple[Setting, ...] = EVERY_SETTING  # each exact and random case runs under all
 
-    def plan(self, call: Call, max_rows: int | None = None, **setting: Any) -> Plan:
-        """A plan that just fits the call, on scratch that is full of NaN."""
+    def plan(
+        self, call: Call, max_rows: int | None = None, crowded: bool = False, **setting: Any
+    ) -> Plan:
+        """A plan that just fits the call, on scratch that is full of NaN.
+
+        A `crowded` one runs as it would in a full batch: on the tall kernel, and never spread.
+        """
         problem, _ = call.checked()
         made = _plan.plan(
             problem.shape,
@@ -49,6 +56,9 @@ class Subject:
             backend=self.backend,
             **setting,
         )
+        if crowded:
+            tall = replace(made._kernel_for(problem.max_q_len), spread_cost=_NEVER_PAYS)
+            made = replace(made, kernels=(tall,))
         dirty = torch.full([made.scratch_bytes], 0xFF, dtype=torch.uint8, device=self.device)
         return made.with_scratch(dirty)
 
@@ -83,12 +93,23 @@ class Subject:
         require(
             made == predicted, f"it made {made[:16]} splits; the schedule says {predicted[:16]}"
         )
-        return Outcome(out, lse, made)
+        spread = launch.spreads(extents)
+        if launch.spread_limit:
+            assert plan.scratch is not None
+            places = plan.scratch[launch.scratch.place_offset :].view(torch.int32)
+            seen = {int(places[i]) >= 0 for i, request in enumerate(requests) if request.tokens}
+            require(seen <= {spread}, f"the schedule says spread={spread}, but it saw {seen}")
+        return Outcome(out, lse, made, spread)
 
     def under_each_setting(self, call: Call, check: Callable[[Outcome], object]) -> None:
         for setting in self.settings:
             try:
-                check(self.run(call, **setting))
+                outcome = self.run(call, **setting)
+                check(outcome)
+                if outcome.spread:
+                    crowded = self.run(call, crowded=True, **setting)
+                    require(not crowded.spread, "a crowded call was spread")
+                    assert_same_bits(crowded.pair, outcome.pair, "when its tiles are not spread")
             except GateFailure as failure:
                 raise GateFailure(f"with {setting}: {failure}") from failure
 

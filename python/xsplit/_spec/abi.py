@@ -77,6 +77,11 @@ SCALARS = (
     # `partial_out_offset`. Split s of token t uses slot t * token_slots + s * split_slots, and
     # s < split_limit. A request with one split writes out and lse itself, and uses no slot.
     *_fields("q", "partial_lse_offset partial_out_offset"),
+    # A folding kernel spreads a line of up to `spread_limit` tiles. If that is not 0, scratch also
+    # holds int32 [batch] places of each request's first tile, or -1 where the line is longer, and
+    # the tiles' results in the kernel's own layout.
+    *_fields("q", "place_offset tile_result_offset"),
+    *_fields("i", "spread_limit"),
     *_fields("i", "flags batch tokens batch_tokens max_q_len"),
     *_fields("i", "q_heads kv_heads group head_dim value_dim"),
     # n // page_size == (n * page_magic) >> page_shift in 64 bits, for 0 <= n < 2**31.

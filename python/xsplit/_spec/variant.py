@@ -34,3 +34,9 @@ class Variant:
     # Variants of one family give each row the same bits, so a batch-invariant policy may switch
     # between them. Empty: a family of its own.
     family: str = ""
+    # A folding kernel can spread the tiles of a split over blocks with no change in any bit.
+    # `finisher` names the variant that then adds them up.
+    spread_bytes: int = 0  # what a spread tile leaves in scratch; 0 where it does not fold
+    spread_cost: float = 0  # what spreading adds to a tile's time, in tiles
+    finisher: str = ""
+    dims: int = 0  # of a finisher: those of each row that a block holds
