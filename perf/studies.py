@@ -96,6 +96,12 @@ def _head_major(w: Workload) -> dict[str, Any]:
     return {}
 
 
+def _pages_in_order(w: Workload) -> dict[str, Any]:
+    table = w.calls[0]["block_table"]
+    table.copy_(torch.arange(table.numel(), device=w.device).view_as(table))
+    return {}
+
+
 # Each gives the options of the call, and may rearrange the workload.
 _CHANGES: dict[str, Callable[[Workload], dict[str, Any]]] = {
     "plain": lambda w: {},
@@ -108,6 +114,7 @@ _CHANGES: dict[str, Callable[[Workload], dict[str, Any]]] = {
     "per_token": lambda w: {"policy": "per_token"},
     "window of 1/8": lambda w: {"window": w.case.lens[0] // 8},
     "head-major": _head_major,
+    "pages in order": _pages_in_order,
 }
 
 

@@ -29,6 +29,14 @@ DEVICE void specialised(const Args& args, Body body) {
   body(common);
 }
 
+// Asks L2 for a lone request's table, whose entries are otherwise asked for only once its length
+// has arrived. Between a model's layers, both have left L2.
+DEVICE void prefetch_table(const Args& args) {
+  constexpr int kLineEntries = 32;
+  if (args.batch == 1 && blockIdx.y == 0 && threadIdx.x * kLineEntries < args.table_width)
+    prefetch_to_l2(args.block_table + threadIdx.x * kLineEntries * 4);
+}
+
 template <bool kSparse>
 struct Walk {
   RowTile rows;
@@ -43,6 +51,7 @@ template <bool kSparse, class Work, class Park = decltype(nullptr)>
 DEVICE void for_each_split(const Args& args, Work work, Park park = nullptr) {
   const RowTile rows(args);
   if (reads_lengths<kSparse>(args)) wait_for_predecessor();
+  if (!kSparse) prefetch_table(args);
   // The successor starts no earlier, or calls would queue up on the SMs without end.
   const auto begin = [] {
     if (kSparse) wait_for_predecessor();

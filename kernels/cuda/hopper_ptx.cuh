@@ -24,6 +24,24 @@ struct PhaseBarrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // For a thread that does not count the phases.
+  DEVICE uint64_t arrive_in_phase() {
+    uint64_t phase;
+    asm volatile("mbarrier.arrive.shared.b64 %0, [%1];"
+                 : "=l"(phase)
+                 : "r"(shared_address(this))
+                 : "memory");
+    return phase;
+  }
+
+  DEVICE void wait_for_phase(uint64_t phase) {
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.shared.b64 done, [%0], %1;"
+        "@!done bra again;}" ::"r"(shared_address(this)),
+        "l"(phase)
+        : "memory");
+  }
+
   // Keeps the phase open until this thread's asynchronous copies have landed.
   DEVICE void await_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this))
@@ -38,6 +56,9 @@ struct PhaseBarrier {
         : "memory");
   }
 };
+
+// Unlike __syncthreads(), warps may reach it from different branches.
+DEVICE void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
 
 // A barrier among some of the block's warps.
 template <int kNumber, int kThreads>
@@ -141,10 +162,10 @@ DEVICE void finish_wgmma(float (&sums)[kCount]) {
 #define XSPLIT_32(i) XSPLIT_8(i), XSPLIT_8(i + 8), XSPLIT_8(i + 16), XSPLIT_8(i + 24)
 #define XSPLIT_128 XSPLIT_32(0), XSPLIT_32(32), XSPLIT_32(64), XSPLIT_32(96)
 #define XSPLIT_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define XSPLIT_NAMES_32                                                               \
-  XSPLIT_NAMES_16                                                                     \
-      ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
-      "%31"
+#define XSPLIT_NAMES_32                                                           \
+  XSPLIT_NAMES_16                                                                 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
+  "%31"
 #define XSPLIT_NAMES_128                                                                       \
   XSPLIT_NAMES_32                                                                              \
   ", "                                                                                         \

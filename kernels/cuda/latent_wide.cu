@@ -56,16 +56,24 @@ DEVICE void add_split(const Args& args, int half, Shared& shared, Turn& turn) {
 #pragma unroll 1
   for (int step = 0; step < feed.steps(); ++step, turn = turn.next())
     add_step(shared, feed, step, turn, half, output);
-  sync_threads<kBlockBarrier, XSPLIT_THREADS>();  // for the rows' ends
+  sync_block();  // for the rows' ends
   output.write(shared, half, shared.walk.rows.live_rows(args, shared.walk.request));
 }
 
-// The first barrier ends a split, and the second begins one.
+// Once every thread has finished with a split, one writes what follows it.
 template <class Write>
-DEVICE void hand_over(Write write) {
-  sync_threads<kBlockBarrier, XSPLIT_THREADS>();
-  if (threadIdx.x == 0) write();
-  sync_threads<kBlockBarrier, XSPLIT_THREADS>();
+DEVICE void hand_over(Shared& shared, Write write) {
+  const uint64_t phase = shared.finished.arrive_in_phase();
+  if (threadIdx.x == 0) shared.finished.wait_for_phase(phase), write();
+  __syncwarp();
+  sync_block();
+}
+
+// Returns whether there is another split.
+DEVICE bool take_over(Shared& shared) {
+  shared.finished.arrive();
+  sync_block();
+  return !shared.done;
 }
 
 }  // namespace
@@ -75,6 +83,7 @@ DECLARE_SHARED(Shared);
 KERNEL {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   if (threadIdx.x == 0) shared.init();
+  __syncthreads();
   const int warp = warp_id();
   Turn turn;
 
@@ -87,13 +96,13 @@ KERNEL {
           score_split(args, shared, turn);
         },
         [&](const Walk<kSparse>& walk) -> auto& {
-          hand_over([&] { shared.walk = walk, shared.done = false; });
+          hand_over(shared, [&] { shared.walk = walk, shared.done = false; });
           return shared.walk;
         });
-    hand_over([&] { shared.done = true; });
+    hand_over(shared, [&] { shared.done = true; });
   } else {
     shrink_registers<kValueRegisters>();
     wait_for_predecessor();
-    while (hand_over([] {}), !shared.done) add_split(args, warp / 4 - 1, shared, turn);
+    while (take_over(shared)) add_split(args, warp / 4 - 1, shared, turn);
   }
 }

@@ -8,6 +8,10 @@
 
 constexpr int kNoPage = -1;
 
+DEVICE unsigned place_in_page(const Args& args, int position) {
+  return position - page_of(position, args.page_magic, args.page_shift) * args.page_size;
+}
+
 // The pages of one split's keys.
 class PageTable {
  public:
@@ -35,8 +39,7 @@ class PageTable {
 
   // `position` is key `i` of a run. Each of the run's pages is copied once, by its first key.
   DEVICE void copy_entry(const Args& args, int position, int i, int* slots) const {
-    const int within =
-        position - page_of(position, args.page_magic, args.page_shift) * args.page_size;
+    const unsigned within = place_in_page(args, position);
     if (wants(position) && args.block_table && (i == 0 || within == 0 || position == begin_))
       copy_async<4>(shared_address(slots + slot_of(args, position, i)), entry(args, position),
                     true);
@@ -70,7 +73,6 @@ class PageTable {
 // Strides are in bytes.
 DEVICE Source locate_key(const Args& args, const char* cache, uint64_t page_stride,
                          uint64_t token_stride, unsigned page, int position) {
-  const unsigned within =
-      position - page_of(position, args.page_magic, args.page_shift) * args.page_size;
+  const unsigned within = place_in_page(args, position);
   return {cache + page * page_stride + within * token_stride, page < args.pages};
 }

@@ -10,7 +10,7 @@
 #include "wide_layout.cuh"
 
 constexpr int kValueThreads = 2 * kGroupThreads;
-constexpr int kBlockBarrier = 0, kScorerBarrier = 1, kValueBarrier = 2;
+constexpr int kScorerBarrier = 1, kValueBarrier = 2;
 constexpr bool kWidens = kFp8Dims > 0;
 constexpr int kStages = 3;
 constexpr int kValuePanels = kValueDims / 64, kPanels = kKeyDims / 64;
@@ -34,12 +34,13 @@ struct Shared {
   char query_rest[kRows * 32];
   float rescales[kStages][kRows];
   alignas(8) uint8_t present[kStages][8];  // a bit for each key
-  PhaseBarrier filled[kStages], weighed[kStages];
+  PhaseBarrier filled[kStages], weighed[kStages], finished;
   // The scorer walks the schedule for the whole block.
   Walk<kSparse> walk;
   bool done;
 
   DEVICE void init() {
+    finished.init(XSPLIT_THREADS);
 #pragma unroll
     for (int i = 0; i < kStages; ++i) filled[i].init(kValueThreads), weighed[i].init(kGroupThreads);
   }

@@ -5,34 +5,34 @@
 #include "wide_ring.cuh"
 #include "wide_softmax.cuh"
 
-DEVICE void mask(const Args& args, const Shared& shared, int step, int stage, Scores& scores) {
+// Causality needs no division: query i sees draft j if j <= i, so row r does if j * group <= r.
+DEVICE void mask(const Args& args, const Shared& shared, int step, int stage, unsigned thread,
+                 Scores& scores) {
   const auto& [rows, schedule, request, split] = shared.walk;
-  const uint64_t present = *reinterpret_cast<const uint64_t*>(shared.present[stage]);
-  const int first_key = (split.first_tile + step) * kStep;
+  const bool causal = !kSparse && args.flags & kCausal;
+  const int first_draft = (split.first_tile + step) * kStep - (request.end - request.q_len);
+  const int column = thread % 4 * 2;
+  const int room =
+      rows.first_row + own_row(0, thread) - (max(first_draft, -kStep) + column) * args.group;
 #pragma unroll
-  for (int which = 0; which < 2; ++which) {
-    uint64_t visible = present;
-    if constexpr (!kSparse) {
-      const int count =
-          visible_keys(args, request, rows.row(args, request, own_row(which))) - first_key;
-      if (count < kStep) visible &= (uint64_t{1} << max(count, 0)) - 1;
-    }
-    visible >>= lane_id() % 4 * 2;
+  for (int j = 0; j < kStep / 8; ++j) {
+    const unsigned present = shared.present[stage][j] >> column;
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      if (!(visible >> (i / 2 * 8 + i % 2) & 1)) scores[i / 2 * 4 + 2 * which + i % 2] = -kInfinity;
+    for (int c = 0; c < 4; ++c) {
+      const bool is_later = causal && (8 * j + c % 2) * args.group > room + c / 2 * 8;
+      if (is_later || !(present >> c % 2 & 1)) scores[4 * j + c] = -kInfinity;
     }
   }
 }
 
 class Queries {
  public:
-  DEVICE Queries(Shared& shared, uint32_t stage) {
-    const int row = group_thread() / 32 * 16 + lane_id() % 16;
-    store_matrices(shared_address(shared.query_rest) + lane_id() / 16 * 1024 + row * 16,
-                   load_matrices(stage + matrix_offset(kHeld)));
+  DEVICE Queries(Shared& shared, uint32_t stage, unsigned thread) {
+    const unsigned row = thread / 32 * 16 + thread % 16;
+    store_matrices(shared_address(shared.query_rest) + thread / 16 % 2 * 1024 + row * 16,
+                   load_matrices(matrix_address(stage, kHeld, thread)));
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) steps_[i] = load_matrices(stage + matrix_offset(i));
+    for (int i = 0; i < kHeld; ++i) steps_[i] = load_matrices(matrix_address(stage, i, thread));
     fence_for_wgmma();
     sync_threads<kScorerBarrier, kGroupThreads>();
   }
@@ -68,12 +68,16 @@ DEVICE RowEnd end_row(const Args& args, const Walk<kSparse>& walk, int r, float2
 DEVICE void score_split(const Args& args, Shared& shared, Turn& turn) {
   const auto& [rows, schedule, request, split] = shared.walk;
   const int steps = steps_of(request, split);
+  // Plus a zero that the assembler cannot see. It would otherwise keep all that is made of the
+  // thread's number in registers across the splits, and none are free.
+  const unsigned thread = group_thread() + shared.done;
   shared.filled[turn.stage()].wait(turn.phase());
-  const Queries queries(shared, turn.address(shared));
+  const Queries queries(shared, turn.address(shared), thread);
   shared.weighed[turn.stage()].arrive();
   turn = turn.next();
 
-  const bool speaks = lane_id() % 4 < 2;
+  const int row = own_row(thread % 2, thread);
+  const bool speaks = thread % 4 < 2;
   std::conditional_t<kFolds, FoldingSoftmax, RunningSoftmax> softmax;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, turn = turn.next()) {
@@ -93,14 +97,16 @@ DEVICE void score_split(const Args& args, Shared& shared, Turn& turn) {
     finish_wgmma(scores);
 #pragma unroll
     for (float& score : scores) score *= args.scale * kLog2e;
-    if (masks) mask(args, shared, step, turn.stage(), scores);
+    if (masks) mask(args, shared, step, turn.stage(), thread, scores);
+    const float rescale = softmax.move_tops(scores, is_spread(shared));
+    if (speaks) shared.rescales[turn.stage()][row] = rescale;
     // Every warp has read the last panel, which the weights overwrite.
     sync_threads<kScorerBarrier, kGroupThreads>();
-    const float2 rescales = softmax.weigh(scores, stage + kLastPanel, is_spread(shared),
-                                          [&] { return spread_weights(args, shared, step); });
-    if (speaks)
-      shared.rescales[turn.stage()][own_row(lane_id() % 2)] =
-          lane_id() % 2 ? rescales.y : rescales.x;
+    softmax.weigh(scores, stage + kLastPanel, thread, [&](float2 top_and_sum) {
+      if (!is_spread(shared)) return;
+      float2* to = spread_weights(args, shared, step)->tops_and_sums + thread;
+      store_global(reinterpret_cast<char*>(to), top_and_sum);
+    });
     if (kWidens || step == steps - 1) {
       fence_for_wgmma();
       shared.weighed[turn.stage()].arrive();
@@ -109,9 +115,8 @@ DEVICE void score_split(const Args& args, Shared& shared, Turn& turn) {
 
   if (is_spread(shared)) return;
   // While the last values are added.
-  const float2 top_and_sum = softmax.finish();
-  const int row = own_row(lane_id() % 2);
+  const float2 top_and_sum = softmax.top_and_sum();
   if (speaks && row < rows.live_rows(args, request))
     shared.ends[row] = end_row(args, shared.walk, row, top_and_sum);
-  sync_threads<kBlockBarrier, XSPLIT_THREADS>();
+  sync_block();
 }

@@ -21,14 +21,21 @@ DEVICE float2 own_tops(const Scores& scores) {
   return {top_of(0), top_of(1)};
 }
 
-DEVICE float top_of_row(float own) {
-  own = fmaxf(own, kLowest);
-  own = fmaxf(own, __shfl_xor_sync(kAllLanes, own, 1));
-  return fmaxf(own, __shfl_xor_sync(kAllLanes, own, 2));
+// Of own_row(lane % 2).
+DEVICE float top_of_row(float2 own) {
+  const float top =
+      join_neighbours(own, [](float a, float b) { return fmaxf(fmaxf(a, b), kLowest); });
+  return fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
+}
+
+// From a value of own_row(lane % 2).
+DEVICE float2 of_both_rows(float own) {
+  const float other = __shfl_xor_sync(kAllLanes, own, 1);
+  return lane_id() % 2 ? float2{other, own} : float2{own, other};
 }
 
 // Returns their sums.
-DEVICE float2 store_weights(const Scores& scores, float2 tops, uint32_t panel) {
+DEVICE float2 store_weights(const Scores& scores, float2 tops, uint32_t panel, unsigned thread) {
   float sums[2] = {};
   const auto pair = [&](int i) {
     const float top = i % 2 ? tops.y : tops.x;
@@ -38,61 +45,66 @@ DEVICE float2 store_weights(const Scores& scores, float2 tops, uint32_t panel) {
   };
 #pragma unroll
   for (int i = 0; i < kStep / 4; i += 4)
-    store_matrices(panel + matrix_offset(i / 4), {pair(i), pair(i + 1), pair(i + 2), pair(i + 3)});
+    store_matrices(matrix_address(panel, i / 4, thread),
+                   {pair(i), pair(i + 1), pair(i + 2), pair(i + 3)});
   return {sums[0], sums[1]};
 }
+
+// Both softmaxes take a step in two calls. move_tops() returns the rescale of own_row(lane % 2),
+// and weigh() stores the weights.
 
 // A row's top moves only when a score exceeds it by kSlack, so the output is seldom rescaled.
 class RunningSoftmax {
  public:
-  // Stores a step's weights in a panel, and returns the rescales.
-  DEVICE float2 weigh(const Scores& scores, uint32_t panel, bool, auto) {
+  DEVICE float move_tops(const Scores& scores, bool) {
     const float2 own = own_tops(scores);
-    float2 rescales = {1, 1};
-    if (__any_sync(kAllLanes, fmaxf(own.x - tops_.x, own.y - tops_.y) > kSlack))
-      rescales = {raise(tops_.x, top_of_row(own.x)), raise(tops_.y, top_of_row(own.y))};
-    const float2 added = store_weights(scores, tops_, panel);
-    sums_ = {fmaf(sums_.x, rescales.x, added.x), fmaf(sums_.y, rescales.y, added.y)};
-    return rescales;
+    if (!__any_sync(kAllLanes, fmaxf(own.x - tops_.x, own.y - tops_.y) > kSlack)) return 1;
+    const float before = top(), highest = top_of_row(own);
+    const float after = highest - before > kSlack ? highest : before;
+    // Nothing has been added under the lowest top, so nothing needs rescaling.
+    const float rescale = before == kLowest ? 1 : fast_exp2(before - after);
+    const float2 rescales = of_both_rows(rescale);
+    tops_ = of_both_rows(after);
+    sums_.x *= rescales.x, sums_.y *= rescales.y;
+    return rescale;
   }
 
-  DEVICE float2 finish() const { return own_top_and_sum(tops_, sums_); }
+  DEVICE void weigh(const Scores& scores, uint32_t panel, unsigned thread, auto) {
+    const float2 added = store_weights(scores, tops_, panel, thread);
+    sums_.x += added.x, sums_.y += added.y;
+  }
+
+  DEVICE float2 top_and_sum() const { return {top(), sum_of_row(sum_of_neighbours(sums_))}; }
 
  private:
   static constexpr int kSlack = 6;
 
-  DEVICE static float raise(float& top, float highest) {
-    if (!(highest - top > kSlack)) return 1;
-    // Nothing has been added under the lowest top, so nothing needs rescaling.
-    const float rescale = top == kLowest ? 1 : fast_exp2(top - highest);
-    top = highest;
-    return rescale;
-  }
+  DEVICE float top() const { return lane_id() % 2 ? tops_.y : tops_.x; }
 
   float2 tops_ = {kLowest, kLowest}, sums_ = {};
 };
 
-// Each step has a top of its own, so its weights do not depend on those before it.
+// Each step has a top of its own, so its weights do not depend on the steps before it.
 class FoldingSoftmax {
  public:
-  DEVICE float2 weigh(const Scores& scores, uint32_t panel, bool spread, auto spread_to) {
-    const float2 own = own_tops(scores);
-    float2 tops = {top_of_row(own.x), top_of_row(own.y)};
-    const bool upper = folds_[0].counts(tops.x), lower = folds_[1].counts(tops.y);
-    const float2 rescales = {folds_[0].move_to(tops.x), folds_[1].move_to(tops.y)};
-    if (!spread) tops = {upper ? tops.x : kInfinity, lower ? tops.y : kInfinity};
-    const float2 added = store_weights(scores, tops, panel);
-    folds_[0].sum += added.x, folds_[1].sum += added.y;
-    if (spread)
-      store_global(reinterpret_cast<char*>(spread_to()->tops_and_sums + group_thread()),
-                   float4{tops.x, tops.y, added.x, added.y});
-    return rescales;
+  // A spread step cannot know whether it counts, so it keeps its weights.
+  DEVICE float move_tops(const Scores& scores, bool spread) {
+    const float top = top_of_row(own_tops(scores));
+    step_top_ = spread || fold_.counts(top) ? top : kInfinity;
+    return fold_.move_to(top);
   }
 
-  DEVICE float2 finish() const {
-    return own_top_and_sum({folds_[0].top, folds_[1].top}, {folds_[0].sum, folds_[1].sum});
+  // Passes the step's top and sum to `report`.
+  DEVICE void weigh(const Scores& scores, uint32_t panel, unsigned thread, auto report) {
+    const float added =
+        sum_of_neighbours(store_weights(scores, of_both_rows(step_top_), panel, thread));
+    fold_.sum += added;
+    report(float2{step_top_, added});
   }
+
+  DEVICE float2 top_and_sum() const { return {fold_.top, sum_of_row(fold_.sum)}; }
 
  private:
-  WeightFold folds_[2];
+  WeightFold fold_;  // of own_row(lane % 2)
+  float step_top_;
 };

@@ -8,7 +8,7 @@ from .targets import KIB, Target
 from .variant import MERGE, KernelKey, Variant
 
 _MOST_OUTPUTS = 4096  # rows times dims that one warp's registers hold
-_TILE_OUTPUT_BYTES, _TILE_WEIGHTS_BYTES = 2080, 10240  # the kernels assert these sizes
+_TILE_OUTPUT_BYTES, _TILE_WEIGHTS_BYTES = 2080, 9216  # the kernels assert these sizes
 _KEYS_OF_A_SPREAD_ROW = 10  # that take as long as writing one row of a tile's output and reading it
 
 
@@ -131,7 +131,9 @@ def _latent(target: Target) -> Iterator[Variant]:
                 yield _folding(kernel, finisher, kernel.rows * _TILE_OUTPUT_BYTES, cost)
             elif key.operator == "mla_decode":
                 name = f"fold_{key.dtype}_weights"
-                finisher = replace(kernel, name=name, source="fold_weights.cu", serves=(), dims=64)
+                finisher = replace(
+                    kernel, name=name, source="fold_weights.cu", threads=640, serves=(), dims=64
+                )
                 yield finisher
                 yield _folding(kernel, finisher, _TILE_WEIGHTS_BYTES, spread_cost=3.5)
 
