@@ -14,17 +14,20 @@ PAGES = ("README.md", "docs/performance.md", "docs/gate.md")
 _PLOTS = "docs/plots"
 # A report's kind, and what follows the device in its file name.
 _KINDS = {"survey": (), "studies": (), "model": ("tuned",), "real_input": ()}
+_OTHERS = "other devices"
 _NO_REPORT = "No report of this is stored in `perf/results`."
 
 
 def stored_reports(folder: Path) -> dict[str, Record]:
-    """By kind, for the device with the newest survey."""
+    """By kind, for the device with the newest survey; and the surveys of the others."""
     surveys = [reports.read(path, "survey") for path in sorted(folder.glob("survey-*.json"))]
     if not surveys:
         return {}
     device = max(surveys, key=lambda survey: survey["date"])["device"]
     paths = {kind: folder / reports.file_name(kind, device, *rest) for kind, rest in _KINDS.items()}
-    return {kind: reports.read(path, kind) for kind, path in paths.items() if path.exists()}
+    found = {kind: reports.read(path, kind) for kind, path in paths.items() if path.exists()}
+    others = {survey["device"]: survey for survey in surveys if survey["device"] != device}
+    return found | {_OTHERS: others}
 
 
 def _paragraphs(*texts: str) -> str:
@@ -73,6 +76,11 @@ def _groups(survey: Record) -> str:
         _picture("context", "Time against context"),
         _picture("speed_ups", "Speed-up in each case"),
     )
+
+
+def _other_devices(surveys: Record) -> str:
+    tables = (_paragraphs(_setup(own), table(summary.group_rows(own))) for own in surveys.values())
+    return _paragraphs(*tables) or _NO_REPORT
 
 
 def _model(report: Record) -> str:
@@ -126,6 +134,7 @@ _BLOCKS: dict[str, tuple[str, Callable[[Record], str]]] = {
     "headline": ("survey", _headline),
     "groups": ("survey", _groups),
     "cases": ("survey", lambda survey: table(summary.case_rows(survey))),
+    _OTHERS: (_OTHERS, _other_devices),
     "model": ("model", _model),
     "studies": ("studies", _setup),
     "split counts": ("studies", _sweep),

@@ -35,6 +35,13 @@ def test_demo(capsys):
     )
 
 
+def test_explain_says_when_tiles_are_spread(capsys):
+    pinned = ["explain", "--operator", "mla", "--device", "H100", "--policy", "pin"]
+    for lens, said in (("8192", "32 over the teams"), ("64x8192", "none")):
+        assert main([*pinned, "--lens", lens]) == 0
+        assert re.search(f"spread tiles +{said}", capsys.readouterr().out)
+
+
 @pytest.mark.parametrize("device", ["H100", "h200", "RTX 5090", "rtx-5090", "MI300X", "MI355X"])
 @pytest.mark.parametrize("operator", ["decode", "mla", "sparse"])
 def test_explain_needs_no_gpu(device, operator, capsys):

@@ -8,7 +8,10 @@ import pytest
 import torch
 
 import xsplit
+from xsplit import _plan_json
+from xsplit._backends.native import native_kernels
 from xsplit._gate import Dense
+from xsplit._spec.targets import target_for
 
 SHAPE = xsplit.GqaShape(8, 2, 128, torch.bfloat16)
 ARGUMENTS = Dense((1000, 24), q_len=2).build(torch.device("cpu")).arguments
@@ -93,8 +96,8 @@ def test_json_round_trip(shape, options):
         assert xsplit.Plan.from_json(text) == made
 
 
-def test_version_1_plans_open_whole():
-    assert len(STORED) == 4
+def test_stored_plans_open_whole():
+    assert {json.loads(path.read_text())["version"] for path in STORED} == {1, 2}
     for path in STORED:
         record, stored = json.loads(path.read_text()), xsplit.Plan.from_json(path.read_text())
         assert json.loads(stored.to_json()) == record
@@ -105,6 +108,19 @@ def test_version_1_plans_open_whole():
         parts = [stored.device, *stored.kernels]
         for part, fields in zip(parts, [record["device"], *record["kernels"]], strict=True):
             assert fields.items() <= vars(part).items()
+
+
+def test_a_version_1_plan_keeps_its_kernels_where_new_plans_fold():
+    stored = xsplit.Plan.from_json((STORED[0].parent / "v1-mla-pin.json").read_text())
+    have = native_kernels(target_for(stored.device.arch), stored.shape, stored.device.sm_count)
+    assert set(stored.kernels) < set(have) and not any(k.folds for k in stored.kernels)
+    assert _plan_json.difference(stored) is None
+
+
+def test_folding_kernels_refuse_a_schedule_that_they_cannot_follow():
+    record = json.loads((STORED[0].parent / "v2-mla-pin.json").read_text())
+    with pytest.raises(xsplit.ArgumentError, match="folding kernels cannot follow"):
+        xsplit.Plan.from_json(json.dumps(record | {"policy": "tuned", "schedule": "balanced_64"}))
 
 
 def test_a_stored_plan_is_replayed_and_not_derived_again(monkeypatch):

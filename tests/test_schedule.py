@@ -23,7 +23,8 @@ INKLING = xsplit.GqaShape(4, 1, 128, torch.bfloat16)
 SHAPES = [LLAMA, INKLING, xsplit.MlaShape(128, torch.float16), xsplit.SparseShape(16, "v4")]
 TABLE = StepTable({512: 32, 6144: 64}, beyond=256)
 RULES = [Balanced(64), Balanced(200), SplitConfig(100, 7), TABLE, Positional(128, 2, 16)]
-TUNED = Options("tuned", None, None)
+TUNED, PIN = Options("tuned", None, None), Options("pin", None, None)
+MLA_16, MLA_128 = (xsplit.MlaShape(heads, torch.bfloat16) for heads in (16, 128))
 
 
 def test_split_config_formula_and_label():
@@ -89,7 +90,7 @@ def test_every_tile_is_in_exactly_one_split(rule, batch, teams, gap):
 @seeded
 @given(
     st.sampled_from(list(NAMED_DEVICES.values())),
-    st.sampled_from(SHAPES[:3]),
+    st.sampled_from([*SHAPES[:3], MLA_16]),
     st.sampled_from(["tuned", "pin", "per_token"]),
     st.integers(1, 300),
     st.integers(1, 20),
@@ -146,6 +147,32 @@ def test_tuned_splits_only_where_that_repays_the_merge(rows, keys, splits):
     assert explain(H100, SHAPES[3], TUNED, [keys] * rows).launch.merges == splits
 
 
+@pytest.mark.parametrize("shape", [MLA_16, MLA_128], ids=["h16", "h128"])
+def test_pin_spreads_a_lone_request_but_not_a_full_batch(shape):
+    alone, full = (explain(H100, shape, PIN, [32768] * b, max_keys=2**17) for b in (1, 64))
+    assert alone.spread_tiles and alone.live_blocks >= 0.9 * H100.sm_count
+    assert not full.spread_tiles
+    assert [s.tiles for s in alone.splits[0]] == [s.tiles for s in full.splits[7]]
+
+
+def test_pin_leaves_no_partial_result_for_short_lists_in_a_full_batch():
+    one, many = (explain(H100, SHAPES[3], PIN, [128] * rows, extra=512) for rows in (1, 768))
+    assert one.spread_tiles == 20 and not one.launch.merges
+    assert many.launch.scratch.size == 0
+    assert one.launch.kernel.family == many.launch.kernel.family
+
+
+def test_only_an_invariant_policys_own_rule_folds():
+    forced = Options("pin", SplitConfig(1, 4), None)
+    folds = [explain(H100, MLA_16, how, [9000]).launch.kernel.folds for how in (PIN, TUNED, forced)]
+    assert folds == [True, False, False]
+
+
+def test_an_idle_gpu_takes_the_shorter_latent_kernel():
+    rows = [explain(H100, SHAPES[3], TUNED, [640] * n).launch.kernel.rows for n in (1, 768)]
+    assert rows == [8, 16]
+
+
 def test_tuned_scratch_does_not_grow_with_the_context():
     sizes = {
         explain(H100, LLAMA, TUNED, [9] * 64, max_keys=n).plan.scratch_bytes for n in (2**12, 2**24)
@@ -189,4 +216,4 @@ def test_explain_gives_the_splits_that_the_kernel_makes(spec, policy):
     _, record = Subject(told.plan.backend, device).launch(call, policy=policy)
     assert (record.kernel, record.grid) == (told.launch.kernel.name, told.launch.grid)
     assert record.splits() == [len(own) for own in told.splits for _ in range(problem.max_q_len)]
-    assert max(record.splits()) > 1
+    assert max(record.splits()) > 1 or told.spread_tiles
