@@ -66,13 +66,13 @@ DEVICE void hand_over(Shared& shared, Write write) {
   const uint64_t phase = shared.finished.arrive_in_phase();
   if (threadIdx.x == 0) shared.finished.wait_for_phase(phase), write();
   __syncwarp();
-  sync_block();
+  shared.begun.wait_for_phase(shared.begun.arrive_in_phase());
 }
 
 // Returns whether there is another split.
 DEVICE bool take_over(Shared& shared) {
   shared.finished.arrive();
-  sync_block();
+  shared.begun.wait_for_phase(shared.begun.arrive_in_phase());
   return !shared.done;
 }
 

@@ -285,7 +285,7 @@ class Schedule {
     from = {min(begin, main), max(begin - main, 0)};
     to = {min(end, main), max(end - main, 0)};
     split = {static_cast<int>(blockIdx.y), begin == 0, end == tiles, kFolds};
-    if (kFolds) split.number = divide_small(blockIdx.y * total_, teams_) + offset_ + begin;
+    if (kFolds) split.number = share_begin(blockIdx.y) + offset_ + begin;
     leave(request);
     return true;
   }

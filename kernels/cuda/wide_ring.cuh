@@ -1,5 +1,4 @@
-// The shared memory of latent_wide.cu: a ring of stages, each 64 rows in swizzled panels of 64
-// dims.
+// The shared memory of latent_wide.cu: a ring of stages, each 64 rows in panels of 64 dims.
 //
 // A split's queries pass through a stage first, and then its steps of 64 keys. A stage's last panel
 // holds the dims that only keys have, if any, and once those are scored the step's weights.
@@ -34,13 +33,13 @@ struct Shared {
   char query_rest[kRows * 32];
   float rescales[kStages][kRows];
   alignas(8) uint8_t present[kStages][8];  // a bit for each key
-  PhaseBarrier filled[kStages], weighed[kStages], finished;
+  PhaseBarrier filled[kStages], weighed[kStages], finished, begun;
   // The scorer walks the schedule for the whole block.
   Walk<kSparse> walk;
   bool done;
 
   DEVICE void init() {
-    finished.init(XSPLIT_THREADS);
+    finished.init(XSPLIT_THREADS), begun.init(XSPLIT_THREADS);
 #pragma unroll
     for (int i = 0; i < kStages; ++i) filled[i].init(kValueThreads), weighed[i].init(kGroupThreads);
   }
