@@ -123,6 +123,13 @@ def test_folding_kernels_refuse_a_schedule_that_they_cannot_follow():
         xsplit.Plan.from_json(json.dumps(record | {"policy": "tuned", "schedule": "balanced_64"}))
 
 
+def test_a_spread_cost_must_be_a_number():
+    record = json.loads((STORED[0].parent / "v2-mla-pin.json").read_text())
+    record["kernels"][0]["spread_cost"] = "high"
+    with pytest.raises(xsplit.ArgumentError, match="spread_cost"):
+        xsplit.Plan.from_json(json.dumps(record))
+
+
 def test_a_stored_plan_is_replayed_and_not_derived_again(monkeypatch):
     record = json.loads(plan(policy="pin", num_splits=xsplit.SplitConfig(320, 8)).to_json())
     monkeypatch.setenv("XSPLIT_NUM_SPLITS", "2")

@@ -232,7 +232,7 @@ class Schedule {
   }
 
  private:
-  // A line without a length, 0, is not spread.
+  // The total is 0 where the line was never summed, and that is not spread.
   DEVICE bool spreads(const Args& args) const {
     return kFolds && total_ - 1 < static_cast<unsigned>(args.spread_limit);
   }

@@ -33,8 +33,7 @@ struct alignas(32) TileOutput {
   }
 };
 
-// All that a row's result needs but its values, so that it can be found while keys are on their
-// way.
+// All that a row's result needs but its values, to be found while keys are on their way.
 struct RowOutlet {
   RowPlace place;
   RowExtras extras;

@@ -15,8 +15,7 @@ constexpr int kRawBytes = kFormat == Format::kV32 ? kWideOffset : kFp8Dims;
 
 DEVICE unsigned own_chunk() { return threadIdx.x % 8; }
 DEVICE unsigned first_row_of_warp() { return (threadIdx.x - kGroupThreads) / 32 * 8; }
-// The two rows of the lane, within its warp's. Those of a half-warp differ in their swizzle's top
-// bit.
+// The lane's two rows, within its warp's. A half-warp's differ in their swizzle's top bit.
 DEVICE unsigned row_in_warp(int i) { return lane_id() / 8 % 2 * 4 + lane_id() / 16 + 2 * i; }
 
 // The place of the lane's chunk of row i, in a stage's first panel.

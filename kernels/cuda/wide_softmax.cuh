@@ -1,5 +1,4 @@
-// The softmax of latent_wide.cu, for the thread's two rows. It sums only its own keys until the
-// end.
+// The softmax of latent_wide.cu, for the thread's two rows.
 #pragma once
 
 #include "folding.cuh"

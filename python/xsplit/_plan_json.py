@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ._checks.scalars import MAX_KEYS, MAX_ROWS, choice, integer
+from ._checks.scalars import MAX_KEYS, MAX_ROWS, choice, integer, number
 from ._errors import ArgumentError, ArgumentTypeError
 from ._formats import dtype_name
 from ._launch import Kernel
@@ -94,6 +94,8 @@ def _build(kind: type["Plan"], record: dict[str, Any]) -> "Plan":
         keeps_promise = fixed or plan.policy != "per_token"
     if not keeps_promise:
         raise ValueError(f"schedule {schedule.label} breaks the promise of {plan.policy!r}")
+    for kernel in plan.kernels:
+        number("spread_cost", kernel.spread_cost)
     if any(k.folds for k in plan.kernels) and not isinstance(schedule, SplitConfig | Positional):
         raise ValueError(f"its folding kernels cannot follow schedule {schedule.label}")
     object.__setattr__(plan, "_json", json.dumps(record, indent=2))
