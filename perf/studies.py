@@ -98,7 +98,8 @@ def _head_major(w: Workload) -> dict[str, Any]:
 
 def _pages_in_order(w: Workload) -> dict[str, Any]:
     table = w.calls[0]["block_table"]
-    table.copy_(torch.arange(table.numel(), device=w.device).view_as(table))
+    # Entries past a request's end are never read, so they may hold anything.
+    table.copy_(w.page_indptr[:-1, None] + torch.arange(table.size(1), device=w.device))
     return {}
 
 
