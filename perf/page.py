@@ -80,7 +80,7 @@ def _groups(survey: Record) -> str:
 
 def _other_devices(surveys: Record) -> str:
     tables = (_paragraphs(_setup(own), table(summary.group_rows(own))) for own in surveys.values())
-    return _paragraphs(*tables) or _NO_REPORT
+    return _paragraphs(*tables) or "Only one GPU has been timed."
 
 
 def _model(report: Record) -> str:

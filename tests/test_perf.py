@@ -197,6 +197,7 @@ def test_reports_become_the_pages(perf, baseline, tmp_path):
     assert main(["page", "--results", str(tmp_path), "--root", str(root)]) == 0
     text = (root / "docs" / "performance.md").read_text("utf-8")
     assert "slower than the best rival in: qwen3-b1-4k (0.50x)." in text and "No report" not in text
+    assert "Only one GPU has been timed." in text
     assert "slower in 1 of the 5 cases" in (root / "README.md").read_text("utf-8")
     pictures = list(root.glob("docs/plots/*.png"))
     assert len(pictures) == 4 and all(f"(plots/{path.name})" in text for path in pictures)
