@@ -7,7 +7,7 @@ import torch
 
 from xsplit import _dispatch, _drivers, _requests
 from xsplit._backends import native, torch_split
-from xsplit._gate import GateFailure, Subject, all_cases
+from xsplit._gate import GateFailure, Mla, Subject, all_cases
 from xsplit._gate.subject import EVERY_POLICY
 from xsplit._schedule import split_batch
 from xsplit._splits import UNSPLIT
@@ -43,6 +43,14 @@ def test_gpu_backend(name, backend):
 
 def test_case_names_are_unique():
     assert len(CASES) == len(all_cases())
+
+
+def test_a_spread_call_must_have_the_bits_of_a_crowded_one():
+    call = Mla((100,)).build(ON_CPU.device)
+    spread = ON_CPU.run(call, policy="pin")._replace(spread=True)
+    ON_CPU.require_same_when_crowded(call, spread, policy="pin")
+    with pytest.raises(GateFailure, match="not spread"):
+        ON_CPU.require_same_when_crowded(call, spread._replace(out=-spread.out), policy="pin")
 
 
 def drop_a_split(patch):

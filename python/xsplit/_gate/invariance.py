@@ -58,9 +58,7 @@ def _batch_mates(spec: Spec, policy: str, subject: Subject) -> float:
     assert_same_bits(unplanned, alone.pair, "without a plan")
     roomy, _ = subject.launch(call, plan=subject.plan(call, max_rows=64, policy=policy))
     assert_same_bits(roomy, alone.pair, "on a larger plan")
-    if alone.spread:
-        crowded = subject.run(call, crowded=True, policy=policy)
-        assert_same_bits(crowded.pair, alone.pair, "when its tiles are not spread")
+    subject.require_same_when_crowded(call, alone, policy=policy)
     for batch in _BATCHES:
         crowd, tokens = _among_others(spec, batch)
         together = subject.run(crowd.build(subject.device), policy=policy)

@@ -101,15 +101,19 @@ class Subject:
             require(seen <= {spread}, f"the schedule says spread={spread}, but it saw {seen}")
         return Outcome(out, lse, made, spread)
 
+    def require_same_when_crowded(self, call: Call, outcome: Outcome, **setting: Any) -> None:
+        """Spreading a call's tiles must change no bit."""
+        if outcome.spread:
+            crowded = self.run(call, crowded=True, **setting)
+            require(not crowded.spread, "a crowded call was spread")
+            assert_same_bits(crowded.pair, outcome.pair, "when its tiles are not spread")
+
     def under_each_setting(self, call: Call, check: Callable[[Outcome], object]) -> None:
         for setting in self.settings:
             try:
                 outcome = self.run(call, **setting)
                 check(outcome)
-                if outcome.spread:
-                    crowded = self.run(call, crowded=True, **setting)
-                    require(not crowded.spread, "a crowded call was spread")
-                    assert_same_bits(crowded.pair, outcome.pair, "when its tiles are not spread")
+                self.require_same_when_crowded(call, outcome, **setting)
             except GateFailure as failure:
                 raise GateFailure(f"with {setting}: {failure}") from failure
 
