@@ -18,8 +18,8 @@ SHIPPED = [target for target in _TABLES["TARGETS"].values() if target.shipped]
 _CONSTRAINTS = ROOT / ".ci" / "constraints.txt"
 _NATIVE = (".cu", ".cuh", ".hip", ".h", ".cpp")
 _PRINT_ARCH = """
-import torch, xsplit._drivers
-print(torch.cuda.is_available() and xsplit._drivers.gpu_facts(0).arch)
+import torch, xsplit._runtime.drivers
+print(torch.cuda.is_available() and xsplit._runtime.drivers.gpu_facts(0).arch)
 """
 
 nox.options.sessions = ["lint", "tests"]

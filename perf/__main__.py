@@ -5,7 +5,8 @@ import shlex
 import sys
 from pathlib import Path
 
-from xsplit import XsplitError, _wheels
+from xsplit import XsplitError
+from xsplit._runtime import wheels as _wheels
 from xsplit_build import BuildError
 
 from . import HERE, PerfError, model, page, real_input, static, studies, survey

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from xsplit._timing import Replay, cold_layers, rotation
+from xsplit._runtime.timing import Replay, cold_layers, rotation
 
 _WORDS_AND_WARPS = ((1024, 4), (4096, 4), (8192, 8), (16384, 8))
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from xsplit import _wheels
+from xsplit._runtime import wheels as _wheels
 
 from . import gpu
 

@@ -12,8 +12,8 @@ from torch.nn.functional import linear, rms_norm, silu
 
 import xsplit
 from xsplit._cli.text import table
-from xsplit._policies import POLICIES
-from xsplit._timing import Replay
+from xsplit._planning.policies import POLICIES
+from xsplit._runtime.timing import Replay
 
 from . import gpu, reports, rivals, runner
 from .isolation import Attempt, Job, Record

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Collection
 from pathlib import Path
 
-from xsplit._timing import Replay
+from xsplit._runtime.timing import Replay
 
 from . import isolation, reports
 from .isolation import Attempt, Job, Record

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import xsplit
-from xsplit._timing import call_microseconds
+from xsplit._runtime.timing import call_microseconds
 
 from . import gpu, reports, rivals, runner
 from .isolation import Attempt, Job, Record

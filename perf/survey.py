@@ -8,7 +8,7 @@ from typing import Any
 
 import xsplit
 from xsplit._cli.text import table
-from xsplit._timing import Replay, rotation
+from xsplit._runtime.timing import Replay, rotation
 
 from . import PerfError, gpu, regression, reports, rivals, runner, summary
 from .isolation import Attempt, Job, Record

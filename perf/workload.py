@@ -12,7 +12,7 @@ import xsplit
 from xsplit._gate import Call, assert_close
 from xsplit._gate.compare import Pair
 from xsplit._gate.inputs import latent_cache
-from xsplit._timing import cold_layers
+from xsplit._runtime.timing import cold_layers
 
 from . import gpu
 from .suite import GQA_PAGE, LATENT_PAGE, Case

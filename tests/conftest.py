@@ -8,7 +8,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from xsplit import _call, _dispatch, _wheels
+from xsplit._runtime import call as _call, dispatch as _dispatch, wheels as _wheels
 from xsplit._spec.targets import TARGETS
 from xsplit_build import ROOT, MissingCompilerError, wheels
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from xsplit._backends import torch_split
+from xsplit._runtime.backends import torch_split
 from xsplit._cli import main
 
 CHECK = ["check", "--device", "cpu", "--only", "^decode/exact/page"]

@@ -9,8 +9,8 @@ import torch
 from fake_gpus import Machine
 
 import xsplit
-from xsplit import _dispatch
-from xsplit._backends import triton as triton_backend
+from xsplit._runtime import dispatch as _dispatch
+from xsplit._runtime.backends import triton as triton_backend
 from xsplit._cli import info
 from xsplit._gate import Dense, Mla, Sparse
 from xsplit._spec.targets import TARGETS

@@ -11,7 +11,7 @@ import pytest
 
 import xsplit
 from xsplit._gate.compare import TOLERANCES, V32_TOLERANCE
-from xsplit._options import _VARIABLES
+from xsplit._planning.choices import _VARIABLES
 from xsplit_build import ROOT, support
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]

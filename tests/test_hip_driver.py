@@ -12,7 +12,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from xsplit import BackendError, _drivers
+from xsplit import BackendError
+from xsplit._runtime import drivers as _drivers
 from xsplit._spec.targets import DeviceFacts, target_for
 from xsplit_build.toolchain import run
 
@@ -132,7 +133,7 @@ def test_a_missing_runtime_says_what_to_install(tmp_path):
 def test_missing_bindings_say_what_to_install(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setitem(sys.modules, "hip", None)
-    monkeypatch.delitem(sys.modules, "xsplit._drivers.hip", raising=False)
+    monkeypatch.delitem(sys.modules, "xsplit._runtime.drivers.hip", raising=False)
     with pytest.raises(BackendError, match="pip install hip-python"):
         _drivers.driver_for.__wrapped__(torch.device("cuda", 0))
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import xsplit
-from xsplit._latents import read_latents
+from xsplit._eager.latents import read_latents
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 WIDTHS = {"v4": (512, 584), "v32": (576, 656), "plain": (576, 576)}

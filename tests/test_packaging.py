@@ -11,7 +11,7 @@ import zipfile
 import pytest
 import torch
 
-from xsplit import _drivers
+from xsplit._runtime import drivers as _drivers
 from xsplit._spec.manifest import Resources
 from xsplit._spec.targets import TARGETS, target_for
 from xsplit._spec.variants import variants

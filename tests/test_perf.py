@@ -25,8 +25,8 @@ from perf import (
 )
 from perf.__main__ import main
 from perf.suite import Case
-from xsplit import _timing
-from xsplit._backends import torch_split
+from xsplit._runtime import timing as _timing
+from xsplit._runtime.backends import torch_split
 from xsplit_build import ROOT
 
 SMALL = xsplit.GqaShape(4, 2, 64, torch.bfloat16)

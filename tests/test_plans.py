@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import xsplit
-from xsplit import _plan_json
-from xsplit._backends.native import native_kernels
+from xsplit._planning import stored as _plan_json
+from xsplit._runtime.backends.native import native_kernels
 from xsplit._gate import Dense
 from xsplit._spec.targets import target_for
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xsplit
-from xsplit import _dispatch, _drivers
-from xsplit._formats import FP8_DTYPES, HALF_DTYPES
+from xsplit._runtime import dispatch as _dispatch, drivers as _drivers
+from xsplit._spec.formats import FP8_DTYPES, HALF_DTYPES
 from xsplit._gate import Dense, Mla, Sparse, Subject, assert_close
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)

@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 
 import xsplit
 from xsplit import SplitConfig, StepTable
-from xsplit._explain import explain
+from xsplit._planning.explain import explain
 from xsplit._gate import Dense, Mla, Sparse, Subject
-from xsplit._launch import lay_out
-from xsplit._options import Options
-from xsplit._problem import Problem
-from xsplit._schedule import Extent, split_batch
+from xsplit._planning.grid import lay_out
+from xsplit._planning.choices import Options
+from xsplit._problem.problem import Problem
+from xsplit._planning.schedule import Extent, split_batch
 from xsplit._spec.targets import NAMED_DEVICES
-from xsplit._splits import Balanced, Positional, parse_schedule
+from xsplit._planning.rules import Balanced, Positional, parse_schedule
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 H100 = NAMED_DEVICES["H100"]
@@ -203,7 +203,7 @@ def test_explain_gives_the_splits_that_the_kernel_makes(spec, policy):
     call = spec.build(device)
     problem, _ = call.checked()
     lens = spec.main if isinstance(spec, Sparse) else spec.lens
-    facts = xsplit._drivers.facts_for(device)
+    facts = xsplit._runtime.drivers.facts_for(device)
     told = explain(
         facts,
         problem.shape,

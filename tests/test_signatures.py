@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from xsplit._signatures import SignatureCache
+from xsplit._runtime.call_cache import SignatureCache
 
 BASE = torch.zeros(64)[:32].view(4, 8)
 

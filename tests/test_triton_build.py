@@ -17,10 +17,11 @@ from filelock import FileLock
 
 import xsplit
 from xsplit._gate import Dense, Sparse
-from xsplit._spec import abi, triton_variants
+from xsplit._spec import abi
+from xsplit._spec.variants import triton as triton_variants
 from xsplit._spec.targets import TARGETS
-from xsplit._spec.triton_variants import adapted, split_variants
-from xsplit._spec.variant import KernelKey
+from xsplit._spec.variants.triton import adapted, split_variants
+from xsplit._spec.variants.variant import KernelKey
 from xsplit._spec.variants import variants
 from xsplit_build import ROOT, BuildError, objects, wheels
 
@@ -71,7 +72,7 @@ def test_the_twin_has_sm120s_own_variants():
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 def test_every_common_variant_compiles_and_fits(target):
-    records = xsplit._wheels.Wheel(built(target.name)).manifest.kernels["triton"]
+    records = xsplit._runtime.wheels.Wheel(built(target.name)).manifest.kernels["triton"]
     assert set(records) == {variant.name for variant in variants(target, "triton")}
     for record in records.values():
         # A twin is assembled for another GPU than its tilings are for, and is never timed.

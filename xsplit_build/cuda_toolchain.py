@@ -9,7 +9,7 @@ from xsplit._kernels import SOURCES
 from xsplit._spec import abi
 from xsplit._spec.manifest import Resources
 from xsplit._spec.targets import Target
-from xsplit._spec.variant import Variant
+from xsplit._spec.variants.variant import Variant
 
 from . import BuildError, MissingCompilerError
 from .toolchain import define_flags, run

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from xsplit._spec.targets import NAMED_DEVICES, TARGETS, Target
-from xsplit._spec.variant import KernelKey
+from xsplit._spec.variants.variant import KernelKey
 from xsplit._spec.variants import variants, wheel_backends
 
 from . import ROOT

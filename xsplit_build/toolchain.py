@@ -8,7 +8,7 @@ from typing import Protocol
 
 from xsplit._spec.manifest import Resources
 from xsplit._spec.targets import Target
-from xsplit._spec.variant import Variant
+from xsplit._spec.variants.variant import Variant
 
 from . import BuildError
 

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from xsplit._spec.manifest import Resources
 from xsplit._spec.targets import Target
-from xsplit._spec.variant import Variant
+from xsplit._spec.variants.variant import Variant
 
 from . import BuildError, MissingCompilerError
 

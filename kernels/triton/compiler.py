@@ -15,8 +15,8 @@ from triton.compiler import ASTSource
 from ..._spec import abi
 from ..._spec.manifest import Resources
 from ..._spec.targets import Target
-from ..._spec.triton_variants import Constants, constants_of
-from ..._spec.variant import Variant
+from ..._spec.variants.triton import Constants, constants_of
+from ..._spec.variants.variant import Variant
 from .args import FIELDS, Args
 from .merge import xsplit_merge
 from .split import xsplit_split

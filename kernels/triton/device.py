@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..._spec.triton_tilings import SLAB_DIMS
+from ..._spec.variants.triton_tilings import SLAB_DIMS
 
 SLAB = tl.constexpr(SLAB_DIMS)
 LOG2_E = tl.constexpr(math.log2(math.e))

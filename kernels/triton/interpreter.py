@@ -10,8 +10,8 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from ..._spec import abi
-from ..._spec.triton_variants import constants_of
-from ..._spec.variant import Variant
+from ..._spec.variants.triton import constants_of
+from ..._spec.variants.variant import Variant
 from .args import FIELDS
 from .compiler import KERNELS, TYPES, for_each_field
 

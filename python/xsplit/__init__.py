@@ -2,20 +2,13 @@
 
 from . import compat, distributed, integrations, reference
 from ._api import decode, merge_states, mla_decode, sparse_decode, write_latents
-from ._errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    BackendError,
-    CapacityError,
-    FallbackWarning,
-    XsplitError,
-)
-from ._latents import SparseKV
-from ._plan import Plan, plan
-from ._shapes import GqaShape, MlaShape, SparseShape
+from ._errors import ArgumentError, ArgumentTypeError, BackendError, CapacityError, FallbackWarning, XsplitError
+from ._eager.latents import SparseKV
+from ._planning.plan import Plan, plan
+from ._problem.shapes import GqaShape, MlaShape, SparseShape
 from ._spec.version import VERSION as __version__
-from ._splits import SplitConfig, StepTable
-from ._trace import CallRecord, trace
+from ._planning.rules import SplitConfig, StepTable
+from ._runtime.trace import CallRecord, trace
 
 __all__ = [
     "ArgumentError",

@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from . import _call, _cupy, _latents, _merge, _operands, _ops
-from ._gradients import forbid_backward
-from ._latents import SparseKV
-from ._options import NumSplits
-from ._plan import Plan
+from ._runtime import call as _call
+from ._interop import cupy as _cupy, compile as _ops
+from ._eager import latents as _latents, merge as _merge
+from ._problem import arguments as _operands
+from ._interop.autograd import forbid_backward
+from ._eager.latents import SparseKV
+from ._planning.choices import NumSplits
+from ._planning.plan import Plan
 
 
 def _run(

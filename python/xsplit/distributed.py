@@ -10,13 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _api, _operands
-from ._checks.scalars import boolean, integer
-from ._checks.tensors import INDEX_DTYPES, check_writable, tensor
+from . import _api
+from ._problem import arguments as _operands
+from ._problem.checks.scalars import boolean, integer
+from ._problem.checks.tensors import INDEX_DTYPES, check_writable, tensor
 from ._errors import ArgumentError
-from ._gradients import forbid_backward
-from ._options import wants_value_checks
-from ._problem import Problem
+from ._interop.autograd import forbid_backward
+from ._planning.choices import wants_value_checks
+from ._problem.problem import Problem
 
 __all__ = ["decode", "mla_decode"]
 

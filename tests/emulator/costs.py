@@ -10,9 +10,9 @@ from itertools import groupby
 
 import pytest
 
-from xsplit import _call, _dispatch, _wheels
+from xsplit._runtime import call as _call, dispatch as _dispatch, wheels as _wheels
 from xsplit._gate import Sparse, Subject
-from xsplit._spec.native_keys import FORMATS
+from xsplit._spec.variants.native_keys import FORMATS
 from xsplit._spec.targets import KIB, TARGETS
 from xsplit._spec.variants import variants
 from xsplit_build import ROOT, hip_toolchain, markdown

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from xsplit._spec.variant import Variant
+from xsplit._spec.variants.variant import Variant
 
 THREADS = 256
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import _wheels
+from .._runtime import wheels as _wheels
 from .._errors import XsplitError
 from .._spec.version import VERSION
 from . import check, demo, explain, info

@@ -6,11 +6,12 @@ from functools import partial
 
 import torch
 
-from .. import _api, _drivers
-from .._checks.tensors import indexed_device
+from .. import _api
+from .._runtime import drivers as _drivers
+from .._problem.checks.tensors import indexed_device
 from .._gate import Call, Dense, GateFailure, assert_close
-from .._timing import call_microseconds, cold_layers
-from .._trace import trace
+from .._runtime.timing import call_microseconds, cold_layers
+from .._runtime.trace import trace
 from .text import table
 
 _LENS = (32768, 4000, 700, 90)

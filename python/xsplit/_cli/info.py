@@ -4,10 +4,10 @@ import argparse
 
 import torch
 
-from .. import _dispatch, _drivers, _wheels
+from .._runtime import dispatch as _dispatch, drivers as _drivers, wheels as _wheels
 from .._errors import BackendError
-from .._options import resolve_options
-from .._shapes import GqaShape, MlaShape, Shape, SparseShape
+from .._planning.choices import resolve_options
+from .._problem.shapes import GqaShape, MlaShape, Shape, SparseShape
 from .._spec.targets import target_for
 from .._spec.variants import wheel_backends
 from .._spec.version import VERSION

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CapacityError
-from .._formats import FP8_DTYPES, dtype_name
+from .._spec.formats import FP8_DTYPES, dtype_name
 from .compare import GateFailure, assert_close, assert_same_bits, assert_value, require
 from .inputs import Call, Dense, Mla
 from .subject import PORTABLE, Case, Cases, Outcome, Subject

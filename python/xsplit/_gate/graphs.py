@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._latents import SparseKV
-from .._trace import CallRecord
+from .._eager.latents import SparseKV
+from .._runtime.trace import CallRecord
 from .compare import Pair, assert_close, assert_same_bits, assert_value, require
 from .exact_dense import FAR_ELEMENTS, ramp
 from .inputs import Call, Dense, Mla, Sparse, Spec

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _api, _plan
-from .._plan import Plan
-from .._policies import POLICIES
-from .._requests import Batch
-from .._trace import CallRecord, trace
+from .. import _api
+from .._planning import plan as _plan
+from .._planning.plan import Plan
+from .._planning.policies import POLICIES
+from .._eager.attention import Batch
+from .._runtime.trace import CallRecord, trace
 from .compare import GateFailure, Pair, assert_close, assert_same_bits, require
 from .inputs import Call
 

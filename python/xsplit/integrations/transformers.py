@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _api
 from .._errors import ArgumentError, BackendError
-from .._formats import QUERY_DTYPES
+from .._spec.formats import QUERY_DTYPES
 from ._prefill import additive, attend_in_torch
 
 __all__ = ["register"]

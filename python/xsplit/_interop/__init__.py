@@ -1,0 +1,1 @@
+"""Adapts calls to torch.compile, autograd and CuPy."""

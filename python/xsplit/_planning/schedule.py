@@ -1,0 +1,140 @@
+"""The work schedule, on the host. Every kernel computes exactly this from the live lengths.
+
+The tiles of all requests form one line, and each team takes an equal share of it. A team is one
+block for each KV head and row tile. Under `Balanced` a share's ends cut requests; under the other
+rules requests are cut beforehand, and a split goes to the team whose share holds its first tile.
+In a ragged batch a gap precedes each request, so that a share of many short ones has fewer tiles.
+A folding kernel spreads a short line: its splits stay, but each team takes the tiles of its share.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .._spec.abi import GAPS_IN_A_SHARE
+from .rules import Balanced, Positional, Schedule, ceil_div
+
+
+class Extent(NamedTuple):
+    """The keys that some query of a request can see: positions, or entries of two index lists."""
+
+    begin: int
+    end: int
+    extra: int = 0
+
+
+def dense_extent(length: int, q_len: int, start: int, window: int | None) -> Extent:
+    """Hidden or empty requests, and those with no query, have the extent (0, 0)."""
+    begin = max(0, start, length - q_len + 1 - window if window else 0)
+    return Extent(begin, length) if q_len and begin < length else Extent(0, 0)
+
+
+class Split(NamedTuple):
+    request: int
+    number: int  # consecutive within a request, but not always from 0
+    team: int
+    tiles: range  # tile t holds keys t * tile and up
+    extra_tiles: range
+
+
+class _Runs(NamedTuple):
+    """An extent in tiles."""
+
+    first: int
+    main: int
+    extra: int
+
+    @classmethod
+    def of(cls, extent: Extent, tile: int) -> "_Runs":
+        first = extent.begin // tile
+        return cls(first, ceil_div(extent.end, tile) - first, ceil_div(extent.extra, tile))
+
+    @property
+    def cost(self) -> int:
+        # An empty request still needs a team to write its zeros.
+        return max(1, self.main + self.extra)
+
+    def joined(self, begin: int, end: int) -> tuple[range, range]:
+        """Tiles `begin` to `end` of main followed by extra."""
+        main = range(self.first, self.first + self.main)
+        extra = range(self.extra)[max(0, begin - self.main) : max(0, end - self.main)]
+        return main[begin:end], extra
+
+    def abreast(self, begin: int, end: int) -> tuple[range, range]:
+        """Tiles `begin` to `end` of each run, so that padding one does not move the other."""
+        main = range(max(begin, self.first), min(end, self.first + self.main))
+        return main, range(self.extra)[begin:end]
+
+
+def positional_chunk(rule: Positional, tile_index: int, tile: int) -> int:
+    """The chunk that holds a tile."""
+    chunks = range(rule.max_chunks)
+    return bisect_right(chunks, tile_index, key=lambda chunk: rule.first_tile(chunk, tile)) - 1
+
+
+def line_tiles(extents: Sequence[Extent], tile: int) -> int:
+    """The length of the line, without gaps."""
+    return sum(_Runs.of(extent, tile).cost for extent in extents)
+
+
+def live_teams(schedule: Schedule, teams: int, batch: int, total: int, tile: int) -> int:
+    """How many teams share `total` tiles."""
+    if not isinstance(schedule, Balanced):
+        return min(teams, total)
+    # A multiple of the batch, so that equal requests are cut at their own borders.
+    return min(teams, batch * max(1, total // (batch * ceil_div(schedule.min_tokens, tile))))
+
+
+def _fixed_splits(
+    schedule: Schedule, extent: Extent, tile: int
+) -> Iterator[tuple[int, range, range]]:
+    assert not isinstance(schedule, Balanced)
+    runs = _Runs.of(extent, tile)
+    if isinstance(schedule, Positional):
+        end = max(1, runs.first + runs.main, runs.extra)
+        first, last = (positional_chunk(schedule, t, tile) for t in (runs.first, end - 1))
+        for number in range(first, last + 1):
+            stop = end if number == last else schedule.first_tile(number + 1, tile)
+            yield number, *runs.abreast(schedule.first_tile(number, tile), stop)
+        return
+    # Each list starts on a tile of its own, so main counts whole tiles when extra follows it.
+    keys = runs.main * tile + extent.extra if extent.extra else extent.end - runs.first * tile
+    chunk = schedule.chunk(keys, tile) // tile
+    for number, begin in enumerate(range(0, runs.cost, chunk)):
+        yield number, *runs.joined(begin, begin + chunk)
+
+
+def split_batch(
+    schedule: Schedule, extents: Sequence[Extent], tile: int, teams: int, gap: int = 0
+) -> list[list[Split]]:
+    """The splits of each request. Every request has at least one."""
+    all_runs = [_Runs.of(extent, tile) for extent in extents]
+    total = sum(runs.cost for runs in all_runs)
+    if not total:
+        return []
+    teams = live_teams(schedule, teams, len(extents), total, tile)
+    if total == len(extents) * all_runs[0].cost or total < GAPS_IN_A_SHARE * gap * teams:
+        gap = 0
+    total += gap * len(extents)
+
+    def share_begin(team: int) -> int:
+        return team * total // teams
+
+    def team_at(position: int) -> int:
+        return ((position + 1) * teams - 1) // total
+
+    batch, offset = [], 0
+    for request, (extent, runs) in enumerate(zip(extents, all_runs, strict=True)):
+        splits, offset = [], offset + gap
+        if isinstance(schedule, Balanced):
+            for team in range(team_at(offset), team_at(offset + runs.cost - 1) + 1):
+                begin, end = max(0, share_begin(team) - offset), share_begin(team + 1) - offset
+                splits.append(Split(request, team, team, *runs.joined(begin, end)))
+        else:
+            position = offset
+            for number, main, extra in _fixed_splits(schedule, extent, tile):
+                splits.append(Split(request, number, team_at(position), main, extra))
+                position += len(main) + len(extra)
+        batch.append(splits)
+        offset += runs.cost
+    return batch

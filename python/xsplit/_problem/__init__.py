@@ -1,0 +1,1 @@
+"""What a call asks for: shapes, operands, settings and their checks."""

@@ -1,0 +1,141 @@
+"""Checks for `decode` and `mla_decode`."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._errors import ArgumentError
+from ..._spec.formats import FP8_DTYPES, LATENT_KEY_DIM, QUERY_DTYPES
+from ..problem import Operands, Problem
+from ..shapes import GqaShape, MlaShape, Shape
+from .scalars import MAX_KEYS, MAX_ROWS, boolean, integer, number
+from .tensors import INDEX_DTYPES, Axes, optional, tensor
+
+
+def _check_q(given: Operands, width: int | str) -> Tensor:
+    forms: list[Axes] = [("B", "Hq", width), ("B", "Q", "Hq", width)]
+    if given.cu_seqlens_q is not None:
+        forms = [("T", "Hq", width)]
+    return tensor("q", given.q, QUERY_DTYPES, None, *forms)
+
+
+def _queries(given: Operands, max_q_len: Any) -> tuple[int, int, int]:
+    """The batch, the query tokens, and the most that a request has."""
+    q = given.q
+    tokens = q.shape[:-2].numel()
+    if tokens > MAX_ROWS:
+        raise ArgumentError(f"q has {tokens} query rows; the limit is {MAX_ROWS}")
+    if given.cu_seqlens_q is None:
+        q_len = q.size(1) if q.dim() == 4 else 1
+        if max_q_len is not None and integer("max_q_len", max_q_len, 0) != q_len:
+            raise ArgumentError(
+                f"max_q_len is {max_q_len}, but q has {q_len} queries a request; "
+                "leave it out, or pass cu_seqlens_q for ragged queries"
+            )
+        return q.size(0), tokens, q_len
+    bounds = tensor("cu_seqlens_q", given.cu_seqlens_q, INDEX_DTYPES, q.device, ["B + 1"])
+    if not 1 <= len(bounds) <= MAX_ROWS + 1:
+        raise ArgumentError(f"cu_seqlens_q needs 1 to {MAX_ROWS + 1} entries, got {len(bounds)}")
+    if max_q_len is None:
+        raise ArgumentError("cu_seqlens_q needs max_q_len, the most queries that a request has")
+    return len(bounds) - 1, tokens, integer("max_q_len", max_q_len, min(1, tokens), MAX_ROWS)
+
+
+def _addressable_keys(given: Operands, cache_name: str, batch: int) -> int:
+    device, (pages, page_size) = given.q.device, given.k.shape[:2]
+    tensor("seq_lens", given.seq_lens, INDEX_DTYPES, device, [batch])
+    if max(pages, page_size) >= 2**31:
+        raise ArgumentError(f"{cache_name} must have under 2**31 pages, and tokens in a page")
+    if given.block_table is None:
+        if given.page_indptr is not None:
+            raise ArgumentError("page_indptr needs a flat block_table")
+        if pages != batch:
+            raise ArgumentError(
+                f"without a block_table, {cache_name} needs one row for each of the {batch} "
+                f"requests, got {pages}"
+            )
+        return min(page_size, MAX_KEYS)
+    if page_size < 1:
+        raise ArgumentError(f"{cache_name} must have at least 1 token a page, got {page_size}")
+    optional("page_indptr", given.page_indptr, INDEX_DTYPES, device, [batch + 1], [batch])
+    form: Axes = [batch, "max_pages"] if given.page_indptr is None else ["pages of all requests"]
+    table = tensor("block_table", given.block_table, INDEX_DTYPES, device, form)
+    if table.size(-1) >= 2**31:
+        raise ArgumentError(f"block_table must have under 2**31 entries, got {table.size(-1)}")
+    return min(table.size(-1) * page_size, MAX_KEYS)
+
+
+def _problem(
+    shape: Shape, given: Operands, cache_name: str, max_q_len: Any, scale: Any, causal: Any
+) -> Problem:
+    batch, tokens, q_len = _queries(given, max_q_len)
+    return Problem(
+        shape,
+        given.q.device,
+        batch,
+        tokens,
+        min(q_len, tokens),
+        _addressable_keys(given, cache_name, batch),
+        ragged=given.cu_seqlens_q is not None,
+        scale=shape.head_dim**-0.5 if scale is None else number("scale", scale),
+        causal=boolean("causal", causal),
+    )
+
+
+def _check_score_tensors(given: Operands, problem: Problem, max_q_len: Any, window: Any) -> None:
+    q, device, shape = given.q, problem.device, problem.shape
+    floats = (q.dtype, torch.float32)
+    optional("seq_starts", given.seq_starts, INDEX_DTYPES, device, [problem.batch])
+    optional("sinks", given.sinks, floats, device, [shape.q_heads])
+    optional("alibi_slopes", given.alibi_slopes, floats, device, [shape.q_heads])
+    optional("rel_bias", given.rel_bias, floats, device, [*q.shape[:-1], "E"])
+    for name, scales in (("k_scale", given.k_scales), ("v_scale", given.v_scales)):
+        optional(name, scales, [torch.float32], device, [], [1], [shape.kv_heads])
+    if given.draft_mask is None:
+        return
+    side = max_q_len if problem.ragged else q.size(1) if q.dim() == 4 else 1
+    tensor("draft_mask", given.draft_mask, [torch.bool], device, [problem.batch, side, side])
+    by_distance = {"window": window, "rel_bias": given.rel_bias, "alibi_slopes": given.alibi_slopes}
+    for name, value in by_distance.items():
+        if value is not None:
+            raise ArgumentError(
+                f"draft_mask cannot be combined with {name}: a tree's tokens have no one distance"
+            )
+
+
+def check_decode(
+    given: Operands,
+    max_q_len: Any,
+    scale: Any,
+    causal: Any,
+    window: Any,
+    softcap: Any,
+    k_scale: Any,
+    v_scale: Any,
+) -> Problem:
+    q = _check_q(given, "D")
+    k = tensor(
+        "k_cache", given.k, (q.dtype, *FP8_DTYPES), q.device, ("pages", "P", "Hkv", q.size(-1))
+    )
+    v = tensor("v_cache", given.v, [k.dtype], q.device, (*k.shape[:3], "Dv"))
+    shape = GqaShape(q.size(-2), k.size(2), q.size(-1), q.dtype, k.dtype, v.size(-1))
+    problem = _problem(shape, given, "k_cache", max_q_len, scale, causal)
+    _check_score_tensors(given, problem, max_q_len, window)
+    if softcap is not None and number("softcap", softcap) < 1e-30:
+        raise ArgumentError(f"softcap must be positive, or None for no cap; got {softcap}")
+    k_scale = 1.0 if k_scale is None else number("k_scale", k_scale)
+    return replace(
+        problem,
+        scale=number("scale * k_scale", problem.scale * k_scale),
+        v_scale=1.0 if v_scale is None else number("v_scale", v_scale),
+        window=None if window is None else min(integer("window", window), MAX_KEYS),
+        softcap=None if softcap is None else float(softcap),
+    )
+
+
+def check_mla_decode(given: Operands, max_q_len: Any, scale: Any, causal: Any) -> Problem:
+    q = _check_q(given, LATENT_KEY_DIM)
+    tensor("kv_cache", given.k, [q.dtype], q.device, ("pages", "P", LATENT_KEY_DIM))
+    return _problem(MlaShape(q.size(-2), q.dtype), given, "kv_cache", max_q_len, scale, causal)

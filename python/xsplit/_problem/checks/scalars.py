@@ -1,0 +1,46 @@
+"""Checks on plain Python values."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+from ..._errors import ArgumentError, ArgumentTypeError
+
+MAX_ROWS = 2**20
+MAX_KEYS = 2**24
+MAX_SPLITS = 256
+_FLOAT32_MAX = 3.4e38
+
+
+def integer(name: str, value: Any, low: int = 1, high: int | None = None) -> int:
+    wanted = f"an integer from {low} " + ("up" if high is None else f"to {high}")
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ArgumentTypeError(f"{name} must be {wanted}, got {value!r}")
+    if int(value) < low or (high is not None and int(value) > high):
+        raise ArgumentError(f"{name} must be {wanted}, got {value}")
+    return int(value)
+
+
+def number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ArgumentTypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not math.fabs(value) <= _FLOAT32_MAX:
+        raise ArgumentError(f"{name} must be finite in float32, got {value}")
+    return float(value)
+
+
+def boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ArgumentTypeError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """One of `choices`, forgiving letter case and surrounding spaces."""
+    message = f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}"
+    if not isinstance(value, str):
+        raise ArgumentTypeError(message)
+    if value.strip().lower() not in choices:
+        raise ArgumentError(message)
+    return value.strip().lower()

@@ -1,0 +1,86 @@
+"""Checks for `sparse_decode` and its caches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._errors import ArgumentError
+from ..._spec.formats import LATENT_KEY_DIM, LATENT_VALUE_DIM, PACKED_FORMATS
+from ..problem import Operands, Problem
+from ..shapes import SparseShape
+from .scalars import MAX_KEYS, MAX_ROWS, number
+from .tensors import INDEX_DTYPES, Axes, optional, tensor
+
+
+def check_latent_cache(name: str, cache: Any, format: str, device: torch.device | None) -> Tensor:
+    name = f"{name} (format {format!r})"
+    if packed := PACKED_FORMATS.get(format):
+        tensor(name, cache, [torch.uint8], device, ("pages", "P", packed.token_bytes))
+    else:
+        forms = [("pages", "P", width) for width in (LATENT_VALUE_DIM, LATENT_KEY_DIM)]
+        tensor(name, cache, [torch.bfloat16], device, *forms)
+    pages, page_size, width = cache.shape
+    if page_size < 1 or pages * page_size >= 2**31:
+        raise ArgumentError(
+            f"{name} needs at least 1 token a page and under 2**31 slots, got {list(cache.shape)}"
+        )
+    if format == "v4" and page_size > 1 and pages and cache.stride(1) != width:
+        raise ArgumentError(
+            f"the pages of {name} must be contiguous, with stride(1) == {width}; "
+            f"got {cache.stride(1)}"
+        )
+    return cache
+
+
+def check_index_list(
+    prefix: str, indices: Any, lengths: Any, indptr: Any, device: torch.device, rows: int | None
+) -> int:
+    """The most entries that a row can have."""
+    if lengths is not None and indptr is not None:
+        raise ArgumentError(f"pass {prefix}lengths or {prefix}indptr, not both")
+    form: Axes = ["rows" if rows is None else rows, "width"] if indptr is None else ["entries"]
+    width = tensor(f"{prefix}indices", indices, INDEX_DTYPES, device, form).size(-1)
+    if width > (limit := MAX_KEYS if indptr is None else 2**31 - 1):
+        raise ArgumentError(f"{prefix}indices is {width} wide; the limit is {limit}")
+    optional(f"{prefix}lengths", lengths, INDEX_DTYPES, device, [len(indices)])
+    bounds = "rows + 1" if rows is None else rows + 1
+    optional(f"{prefix}indptr", indptr, INDEX_DTYPES, device, [bounds])
+    return min(width, MAX_KEYS)
+
+
+def check_sparse_decode(
+    given: Operands, scale: Any, format: str, main_fp8: str, extra_format: str, extra_fp8: str
+) -> Problem:
+    q = tensor("q", given.q, [torch.bfloat16], None, ("rows", "H", "D"))
+    rows, heads, width = q.shape
+    if rows > MAX_ROWS:
+        raise ArgumentError(f"q has {rows} query rows; the limit is {MAX_ROWS}")
+    if extra_format != format:
+        raise ArgumentError(f"extra must have main's format {format!r}, got {extra_format!r}")
+    shape = SparseShape(heads, format, width)
+    optional("sinks", given.sinks, (q.dtype, torch.float32), q.device, [heads])
+
+    def check_part(name: str, cache: Any, indices: Any, lengths: Any, indptr: Any) -> int:
+        if cache is None:
+            return 0
+        check_latent_cache(f"{name}.cache", cache, format, q.device)
+        if format == "plain" and cache.size(-1) != width:
+            raise ArgumentError(f"{name}.cache must be {width} wide like q, got {cache.size(-1)}")
+        return check_index_list(f"{name}.", indices, lengths, indptr, q.device, rows)
+
+    main = (given.main_lengths, given.main_indptr)
+    extra = (given.extra_lengths, given.extra_indptr)
+    return Problem(
+        shape,
+        q.device,
+        batch=rows,
+        tokens=rows,
+        max_q_len=1,
+        max_keys=check_part("main", given.k, given.main_indices, *main),
+        max_extra_keys=check_part("extra", given.extra, given.extra_indices, *extra),
+        lengths_known=all(bounds is None for bounds in main + extra),
+        scale=width**-0.5 if scale is None else number("scale", scale),
+        main_fp8=main_fp8,
+        extra_fp8=extra_fp8,
+    )

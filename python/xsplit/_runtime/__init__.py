@@ -1,0 +1,1 @@
+"""Runs a planned call: dispatch, wheels, backends and drivers."""

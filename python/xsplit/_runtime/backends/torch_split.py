@@ -1,0 +1,86 @@
+"""The `torch` backend: the kernels' schedule and merge, in plain torch on any device."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..._planning.grid import Kernel, Launch
+from ..._eager.merge import merge_states
+from ..._problem.problem import Operands, Problem
+from ..._eager.attention import Batch, Request, attend
+from ..._planning.schedule import Split, split_batch
+from ..._problem.shapes import Shape
+from ..._spec.targets import CPU, DeviceFacts
+from ..._planning.rules import Balanced
+from .base import Runner
+
+_TILE = 64
+_ANY_ROWS = 256
+
+
+class TorchBackend:
+    name = "torch"
+
+    def __init__(self, facts: DeviceFacts) -> None:
+        self._facts = facts
+
+    def kernels(self, shape: Shape) -> tuple[Kernel, ...]:
+        # Teams run one after another here, so a GPU's worth of them would only add launches.
+        return (Kernel("torch", _ANY_ROWS, _TILE, CPU.sm_count * shape.kv_heads, "torch"),)
+
+    def describe(self, shape: Shape) -> str:
+        return f"plain torch on {self._facts.name}"
+
+    def prepare(self, problem: Problem, launch: Launch, operands: Operands, out: Tensor) -> Runner:
+        return partial(_run, problem, launch)
+
+
+def _keys(tiles: range) -> range:
+    return range(tiles.start * _TILE, tiles.stop * _TILE)
+
+
+def _split_and_merge(
+    batch: Batch, request: Request, tokens: range, splits: list[Split]
+) -> tuple[Tensor, Tensor]:
+    parts = []
+    for split in splits:
+        keys = _keys(split.tiles), _keys(split.extra_tiles)
+        logits, values = batch.logits_and_values(request, tokens, *keys)
+        # Empty splits are left out, so that they cannot change the order of the sum.
+        if len(values):
+            parts.append(attend(logits, values))
+    outs, lses = zip(*parts or [attend(logits, values)], strict=True)
+    return batch.finish(*merge_states(torch.stack(outs), torch.stack(lses)))
+
+
+def _run(
+    problem: Problem,
+    launch: Launch,
+    operands: Operands,
+    out: Tensor,
+    lse: Tensor | None,
+    scratch: Tensor | None,
+) -> None:
+    with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
+        # float64, because a caller's matmul precision setting may turn float32 into tf32 or bf16.
+        batch = Batch(problem, operands, torch.float64)
+        outs, lses = batch.finish(*batch.empty_state())
+        records = torch.zeros(problem.tokens, 2, dtype=torch.int32, device="cpu")
+        extents = [request.extent for request in batch.requests]
+        schedule = split_batch(launch.schedule, extents, _TILE, launch.teams)
+        for request, splits in zip(batch.requests, schedule, strict=True):
+            # Token by token under the invariant policies: a product's rounding follows its shape.
+            step = len(request.tokens) if isinstance(launch.schedule, Balanced) else 1
+            for first in request.tokens[:: max(1, step)]:
+                rows = slice(first, first + step)
+                tokens = range(first, first + step)
+                outs[rows], lses[rows] = _split_and_merge(batch, request, tokens, splits)
+                records[rows, 0], records[rows, 1] = splits[0].number, splits[-1].number + 1
+        out.copy_(outs.view(out.shape))
+        if lse is not None:
+            lse.copy_(lses.view(lse.shape))
+        if scratch is not None:
+            scratch.view(-1).view(torch.uint8)[: records.nbytes] = records.view(torch.uint8).view(
+                -1
+            )

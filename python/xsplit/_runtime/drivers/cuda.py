@@ -1,0 +1,131 @@
+"""The NVIDIA driver, through cuda-bindings."""
+
+import ctypes
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ..._errors import BackendError
+from ..._spec.targets import DeviceFacts
+from .base import Function
+
+try:
+    from cuda.bindings import driver as cu
+except ImportError as error:
+    raise BackendError(f"{error}; run `pip install cuda-bindings`") from error
+
+_MAX_ARGUMENT_BYTES = 4096
+_MAX_STREAMS_REMEMBERED = 64
+_TOO_OLD = (
+    cu.CUresult.CUDA_ERROR_INVALID_IMAGE,
+    cu.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU,
+    cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
+)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        hint = "; the NVIDIA driver may be too old for this wheel" if result[0] in _TOO_OLD else ""
+        raise BackendError(f"the CUDA driver reported {result[0].name}{hint}")
+    return result[-1]
+
+
+class _ArgumentBuffer(threading.local):
+    """One for each thread, since the driver reads it while the GIL is released."""
+
+    def __init__(self) -> None:
+        self.data = ctypes.create_string_buffer(_MAX_ARGUMENT_BYTES)
+        self.size = ctypes.c_size_t()
+        self.options = (ctypes.c_void_p * 5)(
+            cu.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT,
+            ctypes.addressof(self.data),
+            cu.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT,
+            ctypes.addressof(self.size),
+            cu.CU_LAUNCH_PARAM_END_AS_INT,
+        )
+
+    def fill(self, arguments: bytes) -> int:
+        self.data.raw = arguments
+        self.size.value = len(arguments)
+        return ctypes.addressof(self.options)
+
+
+class _Launcher(dict[int, Any]):
+    """Launch configurations by stream. None changes once made, so threads can share them."""
+
+    def __init__(self, function: Function, grid: tuple[int, int]) -> None:
+        self.function, self.grid = function, grid
+
+    def __missing__(self, stream: int) -> Any:
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *self.grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.function.threads, 1, 1
+        config.sharedMemBytes = self.function.shared_bytes
+        config.hStream = cu.CUstream(stream)
+        if self.function.overlaps:
+            overlap = cu.CUlaunchAttribute()
+            overlap.id = (
+                cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            )
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
+        if len(self) >= _MAX_STREAMS_REMEMBERED:
+            self.clear()
+        self[stream] = config
+        return config
+
+
+class CudaDriver:
+    backend = "cuda"
+
+    def __init__(self, index: int, facts: DeviceFacts) -> None:
+        self.facts = facts
+        self._index = index
+        self._buffer = _ArgumentBuffer()
+        _checked(cu.cuInit(0))
+        self._context = _checked(cu.cuDevicePrimaryCtxRetain(_checked(cu.cuDeviceGet(index))))
+        self._context_id = int(self._context)
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        _checked(cu.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def load(self, image: bytes, entry: str, shared_bytes: int) -> Any:
+        # Relaxed, so that a first call made during graph capture may load its kernels.
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        previous = _checked(cu.cuThreadExchangeStreamCaptureMode(relaxed))
+        try:
+            with self._current():
+                module = _checked(cu.cuModuleLoadData(image))
+                handle = _checked(cu.cuModuleGetFunction(module, entry.encode()))
+                limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _checked(cu.cuFuncSetAttribute(handle, limit, shared_bytes))
+                return handle
+        finally:
+            cu.cuThreadExchangeStreamCaptureMode(previous)
+
+    def bind(self, function: Function, grid: tuple[int, int]) -> _Launcher:
+        return _Launcher(function, grid)
+
+    def submit(self, launchers: Sequence[_Launcher], arguments: bytes) -> None:
+        # Another device may be current, or none on a thread that has not used CUDA yet.
+        if int(cu.cuCtxGetCurrent()[1]) == self._context_id:
+            self._launch(launchers, arguments)
+        else:
+            with self._current():
+                self._launch(launchers, arguments)
+
+    def _launch(self, launchers: Sequence[_Launcher], arguments: bytes) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        options = self._buffer.fill(arguments)
+        for launcher in launchers:
+            result = cu.cuLaunchKernelEx(launcher[stream], launcher.function.handle, 0, options)
+            if result[0]:
+                _checked(result)

@@ -1,0 +1,134 @@
+"""The AMD driver, through hip-python."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..._errors import BackendError
+from ..._spec.targets import DeviceFacts
+from .base import Function
+
+try:
+    from hip import hip
+except ImportError as error:
+    raise BackendError(f"{error}; run `pip install hip-python`") from error
+
+_RUNTIME = "libamdhip64.so"
+_MAX_ARGUMENT_BYTES = 4096
+# HIP_LAUNCH_PARAM_*, which hip-python does not export.
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3
+_TOO_OLD = (hip.hipError_t.hipErrorInvalidImage, hip.hipError_t.hipErrorNoBinaryForGpu)
+
+# The arguments of hipModuleLaunchKernel that precede the stream.
+_Launcher = tuple[Any, int, int, int, int, int, int, int]
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != hip.hipError_t.hipSuccess:
+        hint = "; ROCm may be too old for this wheel" if result[0] in _TOO_OLD else ""
+        raise BackendError(f"the HIP runtime reported {result[0].name}{hint}")
+    return result[-1]
+
+
+def _loaded_runtimes() -> set[Path]:
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return {Path(line.split(maxsplit=5)[-1]) for line in lines if f"/{_RUNTIME}" in line}
+
+
+@contextmanager
+def _rocm_at(runtime: Path | None) -> Iterator[None]:
+    before = os.environ.get("ROCM_PATH")
+    if runtime:
+        os.environ["ROCM_PATH"] = str(runtime.parents[1])
+    try:
+        yield
+    finally:
+        os.environ.pop("ROCM_PATH", None)
+        if before is not None:
+            os.environ["ROCM_PATH"] = before
+
+
+def _bind_runtime() -> None:
+    """hip-python loads a runtime at its first call. Torch's streams mean nothing to another one."""
+    try:
+        with _rocm_at(next(iter(_loaded_runtimes()), None)):
+            result = hip.hipInit(0)
+    except RuntimeError as error:
+        raise BackendError(
+            f"hip-python found no HIP runtime ({error}); install a ROCm build of torch, "
+            f"or set ROCM_PATH to the folder that holds lib/{_RUNTIME}"
+        ) from error
+    if len(runtimes := _loaded_runtimes()) > 1:
+        raise BackendError(
+            f"this process has loaded two HIP runtimes ({', '.join(sorted(map(str, runtimes)))}); "
+            "set ROCM_PATH to the folder above torch's, so that hip-python loads the same one"
+        )
+    _checked(result)
+
+
+class _ArgumentBuffer(threading.local):
+    """One for each thread, since the runtime reads it while the GIL is released."""
+
+    def __init__(self) -> None:
+        self.data = ctypes.create_string_buffer(_MAX_ARGUMENT_BYTES)
+        self.size = ctypes.c_size_t()
+        self.options = (ctypes.c_void_p * 5)(
+            _BUFFER_POINTER,
+            ctypes.addressof(self.data),
+            _BUFFER_SIZE,
+            ctypes.addressof(self.size),
+            _END,
+        )
+
+    def fill(self, arguments: bytes) -> int:
+        self.data.raw = arguments
+        self.size.value = len(arguments)
+        return ctypes.addressof(self.options)
+
+
+class HipDriver:
+    backend = "hip"
+
+    def __init__(self, index: int, facts: DeviceFacts) -> None:
+        self.facts = facts
+        self._index = index
+        self._buffer = _ArgumentBuffer()
+        self._images: list[bytes] = []  # the runtime reads them for as long as they are loaded
+        _bind_runtime()
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        previous = _checked(hip.hipGetDevice())
+        _checked(hip.hipSetDevice(self._index))
+        try:
+            yield
+        finally:
+            hip.hipSetDevice(previous)
+
+    def load(self, image: bytes, entry: str, shared_bytes: int) -> Any:
+        with self._current():
+            module = _checked(hip.hipModuleLoadData(image))
+            self._images.append(image)
+            return _checked(hip.hipModuleGetFunction(module, entry.encode()))
+
+    def bind(self, function: Function, grid: tuple[int, int]) -> _Launcher:
+        return function.handle, *grid, 1, function.threads, 1, 1, function.shared_bytes
+
+    def submit(self, launchers: Sequence[_Launcher], arguments: bytes) -> None:
+        if _checked(hip.hipGetDevice()) == self._index:
+            self._launch(launchers, arguments)
+        else:
+            with self._current():
+                self._launch(launchers, arguments)
+
+    def _launch(self, launchers: Sequence[_Launcher], arguments: bytes) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        options = self._buffer.fill(arguments)
+        for launcher in launchers:
+            _checked(hip.hipModuleLaunchKernel(*launcher, stream, None, options))

@@ -1,0 +1,69 @@
+"""Lets a caller see what served its calls."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .._planning.grid import Launch
+from .._planning.plan import Plan
+from .._problem.problem import Problem
+
+
+@dataclass(frozen=True)
+class CallRecord:
+    """One call, as it was launched."""
+
+    operator: str
+    backend: str
+    kernel: str
+    policy: str
+    schedule: str
+    grid: tuple[int, int]
+    scratch_bytes: int
+    _tokens: int = field(repr=False)
+    _scratch: Tensor | None = field(repr=False, compare=False)
+
+    def splits(self) -> list[int]:
+        """The splits of each query token, as the kernel recorded them in scratch. Synchronises.
+
+        After a graph replay it gives that replay's. It is undefined for a token that no request
+        owns, and after another call has used the same caller's scratch.
+        """
+        if self._scratch is None:
+            return [1] * self._tokens
+        raw = self._scratch.view(-1).view(torch.uint8)[: self._tokens * 8]
+        return raw.view(torch.int32).view(-1, 2).diff().flatten().tolist()
+
+
+listeners: ContextVar[tuple[list[CallRecord], ...]] = ContextVar("xsplit_trace", default=())
+
+
+@contextmanager
+def trace() -> Iterator[list[CallRecord]]:
+    """Collects a record of each call that this thread makes in the block. They hold its scratch."""
+    records: list[CallRecord] = []
+    token = listeners.set((*listeners.get(), records))
+    try:
+        yield records
+    finally:
+        listeners.reset(token)
+
+
+def record(plan: Plan, problem: Problem, launch: Launch, scratch: Tensor | None) -> None:
+    entry = CallRecord(
+        problem.shape.operator,
+        plan.backend,
+        launch.kernel.name,
+        plan.policy,
+        launch.schedule.label,
+        launch.grid,
+        launch.scratch.size,
+        problem.tokens,
+        scratch,
+    )
+    for records in listeners.get():
+        records.append(entry)

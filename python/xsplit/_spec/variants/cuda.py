@@ -1,0 +1,146 @@
+"""The native kernels for NVIDIA GPUs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from .native_keys import FORMATS, FP8, HALVES, LATENT_KEYS
+from ..targets import KIB, Target
+from .variant import MERGE, KernelKey, Variant
+
+_MOST_OUTPUTS = 4096  # rows times dims that one warp's registers hold
+_TILE_OUTPUT_BYTES, _TILE_WEIGHTS_BYTES = 2080, 9216  # the kernels assert these sizes
+_KEYS_OF_A_SPREAD_ROW = 10  # that take as long as writing one row of a tile's output and reading it
+
+
+def _blocks_per_sm(target: Target) -> int:
+    """Two where they fit, so that one block's loads cover the other's change of split."""
+    return 2 if target.sm_shared_bytes > 200 * KIB else 1
+
+
+def _decode_stages(target: Target, row_bytes: int) -> int:
+    if row_bytes <= 64:
+        return 4
+    # The widest rows leave a block two warps, which then need a longer ring.
+    return 3 if row_bytes == 512 and _blocks_per_sm(target) == 2 else 2
+
+
+def _decode(target: Target) -> Iterator[Variant]:
+    for cache, element in (HALVES | FP8).items():
+        # With an fp8 cache, q's dtype only matters outside the main loop.
+        dtypes = tuple(HALVES) if cache in FP8 else (cache,)
+        for dims in (64, 128, 256):
+            row_bytes = dims * (1 if cache in FP8 else 2)
+            warps = 2 if row_bytes == 512 else 4
+            stages = _decode_stages(target, row_bytes)
+            family = f"decode_{cache.removeprefix('float8_')}_d{dims}"
+            for rows in (8, 16, 32):
+                if rows * dims <= _MOST_OUTPUTS:
+                    yield Variant(
+                        f"{family}_r{rows}",
+                        "cuda",
+                        "decode.cu",
+                        threads=32 * warps,
+                        blocks_per_sm=_blocks_per_sm(target),
+                        defines={"CACHE": element, "DIMS": dims, "STAGES": stages},
+                        serves=tuple(KernelKey("decode", d, cache, dims, dims) for d in dtypes),
+                        rows=rows,
+                        tile=16 * warps,
+                        gap=2,
+                        family=family,
+                    )
+
+
+def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
+    family = f"{key.operator.removesuffix('_decode')}_{key.cache}_d{key.head_dim}"
+    defines: dict[str, int | str] = {
+        "FORMAT": FORMATS.get(key.cache, "kPlain"),
+        "WIDE": HALVES[key.dtype],
+        "SPARSE": int(key.operator == "sparse_decode"),
+        "DIMS": key.head_dim,
+    }
+    # Widening fp8 needs two blocks' warps. Otherwise one block leaves half as much to merge.
+    packed = key.cache in FORMATS
+    stages = 3 if not packed and _blocks_per_sm(target) == 2 else 2
+    for rows in (8, 16):
+        yield Variant(
+            f"{family}_r{rows}",
+            "cuda",
+            "latent.cu",
+            threads=256,
+            blocks_per_sm=_blocks_per_sm(target) if packed else 1,
+            defines=defines | {"STAGES": stages, "STEP": 32},
+            serves=(key,),
+            rows=rows,
+            tile=32,
+            gap=2 if packed else 4,
+            family=family,
+        )
+    if target.has_wgmma:
+        yield Variant(
+            f"{family}_r64",
+            "cuda",
+            "latent_wide.cu",
+            threads=384,
+            blocks_per_sm=1,
+            defines=defines | {"STEP": 64},
+            serves=(key,),
+            rows=64,
+            tile=64,
+            gap=2,
+        )
+
+
+def _folding(kernel: Variant, finisher: Variant, spread_bytes: int, spread_cost: float) -> Variant:
+    return replace(
+        kernel,
+        name=f"{kernel.name}_folding",
+        tile=finisher.tile,
+        gap=kernel.gap * kernel.tile // finisher.tile,
+        family=f"{kernel.family or kernel.name}_folding",
+        spread_bytes=spread_bytes,
+        spread_cost=spread_cost,
+        finisher=finisher.name,
+    )
+
+
+def _output_finisher(operator: str) -> Variant:
+    sparse = operator == "sparse_decode"
+    return Variant(
+        f"fold_{operator.removesuffix('_decode')}_outputs",
+        "cuda",
+        "fold_outputs.cu",
+        threads=128,
+        blocks_per_sm=3 if sparse else 5,
+        defines={"SPARSE": int(sparse), "IN_FLIGHT": 20 if sparse else 8},
+        rows=1,
+        # Lists are short, and a tile of one step needs no second output in registers.
+        tile=32 if sparse else 256,
+        dims=512,
+    )
+
+
+def _latent(target: Target) -> Iterator[Variant]:
+    finishers = {key.operator: _output_finisher(key.operator) for key in LATENT_KEYS}
+    yield from finishers.values()
+    for key in LATENT_KEYS:
+        for kernel in _latent_kernels(target, key):
+            yield kernel
+            if kernel.source == "latent.cu":
+                finisher = finishers[key.operator]
+                cost = kernel.rows * _KEYS_OF_A_SPREAD_ROW / finisher.tile
+                yield _folding(kernel, finisher, kernel.rows * _TILE_OUTPUT_BYTES, cost)
+            elif key.operator == "mla_decode":
+                name = f"fold_{key.dtype}_weights"
+                finisher = replace(
+                    kernel, name=name, source="fold_weights.cu", threads=640, serves=(), dims=64
+                )
+                yield finisher
+                yield _folding(kernel, finisher, _TILE_WEIGHTS_BYTES, spread_cost=3.5)
+
+
+def variants(target: Target) -> Iterator[Variant]:
+    # A call takes the small merge if that holds all its blocks at once.
+    yield Variant(f"{MERGE}_small", "cuda", "merge.cu", 128, 4, {"GUESSES": 1})
+    yield Variant(MERGE, "cuda", "merge.cu", 128, 6, {"GUESSES": 0})
+    yield from _decode(target)
+    yield from _latent(target)

@@ -1,0 +1,182 @@
+"""The Triton kernels for any shape and GPU, and those of them that are compiled ahead of time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+from ..targets import TARGETS, Target, target_for
+from .triton_tilings import MERGE_TILINGS, Tiling, cache_kind, slabs, tilings
+from .variant import MERGE, KernelKey, Variant
+
+_HALVES = ("bfloat16", "float16")
+_PLAIN_SPARSE_KEY = KernelKey("sparse_decode", "bfloat16", "bfloat16", 576, 512)
+_COMMON_KEYS = (
+    *(
+        KernelKey("decode", dtype, cache, width, width)
+        for width in (64, 128, 256)
+        for dtype in _HALVES
+        for cache in (dtype, "fp8")
+    ),
+    *(KernelKey("mla_decode", dtype, dtype, 576, 512) for dtype in _HALVES),
+    KernelKey("sparse_decode", "bfloat16", "v4", 512, 512),
+    KernelKey("sparse_decode", "bfloat16", "v32", 576, 512),
+    _PLAIN_SPARSE_KEY,
+)
+_COMMONEST_KEY = KernelKey("decode", "bfloat16", "bfloat16", 128, 128)  # also with biases or a tree
+
+
+@dataclass(frozen=True)
+class Constants:
+    """What a kernel knows at compile time: a variant's `defines`, rows and tile."""
+
+    overlaps: bool  # programmatic dependent launch
+    stages: int = 1
+    # The merge.
+    ways: int = 0
+    dims: int = 0
+    # The split kernel.
+    rows: int = 0
+    tile: int = 0
+    operator: str = ""
+    cache: str = ""
+    head_dim: int = 0
+    value_dim: int = 0
+    has_e4m3fn: bool = False  # the GPU converts the cache's fp8 itself
+    # Where registers are short, Triton's ptxas 12.8 can read a wgmma descriptor before it is set.
+    # So only latent kernels use wgmma, and only those that the gate runs on Hopper.
+    wgmma: bool = False
+    lags: bool = False  # a tile is read in one step of the loop and used in the next
+    # What `adapted` adds.
+    unaligned: bool = False
+    fnuz: bool = False  # some packed cache is in e4m3fnuz
+    biased: bool = False  # rel_bias or ALiBi
+    tree: bool = False  # a draft mask
+
+    @property
+    def sparse(self) -> bool:
+        return self.operator == "sparse_decode"
+
+    @property
+    def latent(self) -> bool:
+        """The values are the first dims of the keys."""
+        return self.operator != "decode"
+
+    @property
+    def fp8(self) -> bool:
+        return self.cache.startswith("float8")
+
+    @property
+    def packed(self) -> bool:
+        return self.cache in ("v4", "v32")
+
+    @property
+    def quantised(self) -> bool:
+        return self.fp8 or self.packed
+
+    @property
+    def bfloat16(self) -> bool:
+        return self.packed or self.cache == "bfloat16"
+
+    @property
+    def key_slabs(self) -> int:
+        return slabs(self.head_dim)
+
+    @property
+    def value_slabs(self) -> int:
+        """fp8 values come as pairs of slabs."""
+        return 2 * slabs(self.value_dim // 2) if self.fp8 else slabs(self.value_dim)
+
+
+def constants_of(variant: Variant) -> Constants:
+    return Constants(rows=variant.rows, tile=variant.tile, **variant.defines)  # type: ignore[arg-type]
+
+
+def target_of(arch: str) -> Target:
+    """A GPU that has no wheel takes the limits of its vendor's smallest target."""
+    if target := target_for(arch):
+        return target
+    if arch.startswith("sm_"):
+        return replace(TARGETS["sm120"], name=arch, arch=arch, compiler_arch=arch)
+    wave_size = 32 if arch.startswith("gfx1") else 64
+    return replace(TARGETS["gfx942"], name=arch, arch=arch, compiler_arch=arch, wave_size=wave_size)
+
+
+def _capability(target: Target) -> int:
+    return int(target.arch.removeprefix("sm_")) if target.backend == "cuda" else 0
+
+
+def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
+    # On an fp8 cache the queries are converted anyway, so one kernel serves both their dtypes.
+    dtypes = _HALVES if key.cache.startswith("float8") else (key.dtype,)
+    widths = "x".join(map(str, dict.fromkeys([key.head_dim, key.value_dim])))
+    stores_e4m3fn = key.cache == "float8_e4m3fn" or cache_kind(key) == "packed"
+    kind = cache_kind(key)
+    wgmma = target.has_wgmma and key.operator != "decode" and key in _COMMON_KEYS
+    return Variant(
+        f"{key.operator}_{key.cache}_d{widths}_r{tiling.rows}",
+        "triton",
+        "split.py",
+        tiling.warps * target.wave_size,
+        tiling.blocks_per_sm,
+        {
+            "operator": key.operator,
+            "cache": key.cache,
+            "head_dim": key.head_dim,
+            "value_dim": key.value_dim,
+            # Triton pipelines no load that reaches two products through registers.
+            "lags": kind == "packed"
+            or (kind == "latent" and target.backend == "cuda" and not wgmma),
+            "wgmma": wgmma,
+            "stages": tiling.stages,
+            "overlaps": _capability(target) >= 90,
+            "has_e4m3fn": stores_e4m3fn and _capability(target) >= 90,
+        },
+        tuple(key._replace(dtype=dtype) for dtype in dtypes),
+        tiling.rows,
+        tiling.tile,
+    )
+
+
+@cache
+def split_variants(target: Target, key: KernelKey) -> tuple[Variant, ...]:
+    """Fewest rows first. The compiler orders each one's sums, so none share a family."""
+    return tuple(_split_variant(target, key, tiling) for tiling in tilings(target, key))
+
+
+def adapted(variant: Variant, **needs: bool) -> Variant:
+    """`variant` with what a call needs and most do not. Its tiles and sums stay the same."""
+    needs["fnuz"] = needs.get("fnuz", False) and bool(variant.defines["has_e4m3fn"])
+    added = sorted(name for name, needed in needs.items() if needed)
+    defines = variant.defines | dict.fromkeys(added, True) | ({"wgmma": False} if added else {})
+    return replace(variant, name="_".join([variant.name, *added]), defines=defines)
+
+
+@cache
+def merge_variants(target: Target) -> tuple[Variant, ...]:
+    """Fewest ways first."""
+    overlaps = _capability(target) >= 90
+    return tuple(
+        Variant(
+            f"{MERGE}_w{tiling.ways}",
+            "triton",
+            "merge.py",
+            tiling.warps * target.wave_size,
+            tiling.blocks_per_sm,
+            {"ways": tiling.ways, "dims": tiling.dims, "overlaps": overlaps},
+        )
+        for tiling in MERGE_TILINGS
+    )
+
+
+def variants(target: Target) -> Iterator[Variant]:
+    # gfx942's own fp8 is e4m3fnuz, so that is what its engines store.
+    fp8 = "float8_e4m3fnuz" if target.arch == "gfx942" else "float8_e4m3fn"
+    keys = [key._replace(cache=fp8) if key.cache == "fp8" else key for key in _COMMON_KEYS]
+    if target.backend == "cuda" and not target.has_wgmma:
+        keys.remove(_PLAIN_SPARSE_KEY)  # it spills there, which only the JIT allows
+    if not target.shipped:
+        keys = [key for key in keys if key.dtype == "bfloat16" and key.head_dim not in (64, 256)]
+    yield from merge_variants(target)
+    yield from {v.name: v for key in keys for v in split_variants(target, key)}.values()
+    for variant in split_variants(target, _COMMONEST_KEY) if target.shipped else ():
+        yield from (adapted(variant, biased=True), adapted(variant, tree=True))
