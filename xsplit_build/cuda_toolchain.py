@@ -48,7 +48,7 @@ def compile_variant(target: Target, variant: Variant, work: Path) -> tuple[bytes
             # Fused only where the source says so: variants of one family must round alike.
             "-fmad=false",
             f"-gencode=arch={virtual},code={target.compiler_arch}",
-            *("--keep", f"--keep-dir={work}", f"-I{work}", *define_flags(variant)),
+            *("--keep", f"--keep-dir={work}", f"-I{work}", f"-I{SOURCES}", *define_flags(variant)),
             *(SOURCES / "cuda" / variant.source, "-o", work / "out.cubin"),
         ]
     )

@@ -89,7 +89,7 @@ def compile_variant(target: Target, variant: Variant, work: Path) -> tuple[bytes
             *("--no-gpu-bundle-output", "-nogpuinc", "-nogpulib"),
             # A format that ROCm 6 and 7 both load, and no symbol that depends on a path.
             *("-mcode-object-version=5", "-fuse-cuid=none"),
-            *(f"-I{work}", *define_flags(variant)),
+            *(f"-I{work}", f"-I{SOURCES}", *define_flags(variant)),
             *(SOURCES / "hip" / variant.source, "-o", hsaco),
         ]
     )

@@ -38,7 +38,7 @@ def _decode(target: Target) -> Iterator[Variant]:
                     yield Variant(
                         f"{family}_r{rows}",
                         "cuda",
-                        "decode.cu",
+                        "decode/kernel.cu",
                         threads=32 * warps,
                         blocks_per_sm=_blocks_per_sm(target),
                         defines={"CACHE": element, "DIMS": dims, "STAGES": stages},
@@ -65,7 +65,7 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
         yield Variant(
             f"{family}_r{rows}",
             "cuda",
-            "latent.cu",
+            "latent_mma/kernel.cu",
             threads=256,
             blocks_per_sm=_blocks_per_sm(target) if packed else 1,
             defines=defines | {"STAGES": stages, "STEP": 32},
@@ -79,7 +79,7 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
         yield Variant(
             f"{family}_r64",
             "cuda",
-            "latent_wide.cu",
+            "latent_wgmma/kernel.cu",
             threads=384,
             blocks_per_sm=1,
             defines=defines | {"STEP": 64},
@@ -108,7 +108,7 @@ def _output_finisher(operator: str) -> Variant:
     return Variant(
         f"fold_{operator.removesuffix('_decode')}_outputs",
         "cuda",
-        "fold_outputs.cu",
+        "fold/outputs.cu",
         threads=128,
         blocks_per_sm=3 if sparse else 5,
         defines={"SPARSE": int(sparse), "IN_FLIGHT": 20 if sparse else 8},
@@ -125,14 +125,14 @@ def _latent(target: Target) -> Iterator[Variant]:
     for key in LATENT_KEYS:
         for kernel in _latent_kernels(target, key):
             yield kernel
-            if kernel.source == "latent.cu":
+            if kernel.source == "latent_mma/kernel.cu":
                 finisher = finishers[key.operator]
                 cost = kernel.rows * _KEYS_OF_A_SPREAD_ROW / finisher.tile
                 yield _folding(kernel, finisher, kernel.rows * _TILE_OUTPUT_BYTES, cost)
             elif key.operator == "mla_decode":
                 name = f"fold_{key.dtype}_weights"
                 finisher = replace(
-                    kernel, name=name, source="fold_weights.cu", threads=640, serves=(), dims=64
+                    kernel, name=name, source="fold/weights.cu", threads=640, serves=(), dims=64
                 )
                 yield finisher
                 yield _folding(kernel, finisher, _TILE_WEIGHTS_BYTES, spread_cost=3.5)
@@ -140,7 +140,7 @@ def _latent(target: Target) -> Iterator[Variant]:
 
 def variants(target: Target) -> Iterator[Variant]:
     # A call takes the small merge if that holds all its blocks at once.
-    yield Variant(f"{MERGE}_small", "cuda", "merge.cu", 128, 4, {"GUESSES": 1})
-    yield Variant(MERGE, "cuda", "merge.cu", 128, 6, {"GUESSES": 0})
+    yield Variant(f"{MERGE}_small", "cuda", "merge/kernel.cu", 128, 4, {"GUESSES": 1})
+    yield Variant(MERGE, "cuda", "merge/kernel.cu", 128, 6, {"GUESSES": 0})
     yield from _decode(target)
     yield from _latent(target)

@@ -33,7 +33,7 @@ def _decode(target: Target) -> Iterator[Variant]:
                 yield Variant(
                     f"{family}_r{rows}",
                     "hip",
-                    "decode.hip",
+                    "decode/kernel.hip",
                     threads=_THREADS,
                     blocks_per_sm=_decode_blocks(tile, dims, rows, cache in FP8),
                     defines={"QUERY": query, "CACHE": element, "DIMS": dims, "SPARSE": 0},
@@ -51,7 +51,7 @@ def _latent(target: Target) -> Iterator[Variant]:
             yield Variant(
                 f"{family}_r{rows}",
                 "hip",
-                "latent.hip",
+                "latent_mma/kernel.hip",
                 threads=_THREADS,
                 blocks_per_sm=blocks,
                 defines={
@@ -68,6 +68,6 @@ def _latent(target: Target) -> Iterator[Variant]:
 
 
 def variants(target: Target) -> Iterator[Variant]:
-    yield Variant(MERGE, "hip", "merge.hip", threads=_THREADS, blocks_per_sm=4)
+    yield Variant(MERGE, "hip", "merge/kernel.hip", threads=_THREADS, blocks_per_sm=4)
     yield from _decode(target)
     yield from _latent(target)

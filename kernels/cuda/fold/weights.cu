@@ -1,0 +1,202 @@
+// Multiplies each split's weights with its values, where latent_wgmma/kernel.cu has spread the tiles over
+// its blocks. The sum must run through the tiles in order, so blocks divide its dims instead.
+//
+// A block holds 64 rows and 64 dims. Two warpgroups fill the stages, each warp with half of a tile.
+// One turns the tiles' tops into rescales, and two more multiply, with half of the dims each.
+#include "cuda/fold/arithmetic.cuh"
+#include "cuda/fold/spread.cuh"
+#include "cuda/shared/tiles.cuh"
+#include "cuda/latent_wgmma/layout.cuh"
+
+namespace {
+
+constexpr int kAdderThreads = 2 * kGroupThreads;
+constexpr int kStages = 3, kStageTiles = 4;
+constexpr int kFillerThreads = kStep * kStageTiles;
+constexpr int kBlockDims = 64, kGroupDims = kBlockDims / 2, kSlices = kValueDims / kBlockDims;
+static_assert(!kSparse && XSPLIT_THREADS == kAdderThreads + kGroupThreads + kFillerThreads);
+
+using Sums = float[kGroupDims / 2];
+
+struct Tile {
+  char values[kPanelBytes];
+  TileWeights weights;
+};
+
+// A row's rescale for each tile of a stage. It is negative where the tile does not count.
+struct alignas(16) Rescales {
+  float of_tile[kStageTiles];
+};
+
+struct Shared {
+  Tile stages[kStages][kStageTiles];
+  Rescales rescales[kStages][kRows];
+  float2 tops_and_sums[kStages][kRows];  // so far
+  bool all_count[kStages];
+  PhaseBarrier filled[kStages], scaled[kStages], emptied[kStages];
+
+  DEVICE void init(int stage) {
+    filled[stage].init(kFillerThreads);
+    scaled[stage].init(kGroupThreads);
+    emptied[stage].init(kAdderThreads);
+  }
+};
+
+DEVICE int row_tile() { return blockIdx.x / kSlices; }
+DEVICE int first_dim() { return blockIdx.x % kSlices * kBlockDims; }
+
+// `turn` counts the stages that the block has been through.
+DEVICE void fill(const Args& args, const SpreadSplit& spread, Shared& shared, int warp,
+                 unsigned turn) {
+  const LatentKeys keys(args, spread.request, spread.split);
+  const int own_tile = warp / 2, half = warp % 2, key = 32 * half + lane_id();
+  WideIndex found = keys.look_up(own_tile, key);
+#pragma unroll 1
+  for (int first = 0; first < spread.split.tiles(); first += kStageTiles, ++turn) {
+    const int tile = first + own_tile;
+    Source values = keys.locate(tile, key, found).record;
+    values.bytes += 2 * first_dim();
+    found = keys.look_up(tile + kStageTiles, key);
+    const unsigned stage = turn % kStages;
+    shared.emptied[stage].wait((turn / kStages + 1) % 2);
+    if (tile < spread.split.tiles()) {
+      const uint32_t to = shared_address(shared.stages[stage] + own_tile);
+      const char* weights =
+          TileWeights::of(args, spread.place + spread.split.first_tile + tile, row_tile())->panel;
+#pragma unroll
+      for (int byte = 0; byte < sizeof(TileWeights); byte += 16 * kStep)
+        copy_async<16>(to + kPanelBytes + byte + 16 * key, weights + byte + 16 * key, true);
+      copy_rows<128>(to + half * kPanelBytes / 2, values, args.flags & kUnaligned);
+    }
+    shared.filled[stage].await_copies();
+    shared.filled[stage].arrive();
+  }
+}
+
+DEVICE void scale(const SpreadSplit& spread, Shared& shared, unsigned turn) {
+  const int row = own_row(lane_id() % 2);
+  WeightFold fold;
+#pragma unroll 1
+  for (int left = spread.split.tiles(); left > 0; left -= kStageTiles, ++turn) {
+    const unsigned stage = turn % kStages;
+    shared.filled[stage].wait(turn / kStages % 2);
+    Rescales rescales;
+    bool all_count = true;
+#pragma unroll
+    for (int i = 0; i < kStageTiles; ++i) {
+      const TileWeights& tile = shared.stages[stage][i].weights;
+      const auto [top, sum] = i < left ? tile.tops_and_sums[group_thread()] : float2{kLowest, 0};
+      const bool counts = fold.counts(top);
+      const float rescale = fold.move_to(top);
+      fold.sum += sum * counts;  // a product, so that NaN counts anyway
+      rescales.of_tile[i] = counts ? rescale : -1;
+      all_count &= counts;
+    }
+    const float2 top_and_sum = {fold.top, sum_of_row(fold.sum)};
+    if (lane_id() % 4 < 2)
+      shared.rescales[stage][row] = rescales, shared.tops_and_sums[stage][row] = top_and_sum;
+    all_count = all_of_group(1, all_count);
+    if (group_thread() == 0) shared.all_count[stage] = all_count;
+    fence_for_wgmma();
+    shared.scaled[stage].arrive();
+  }
+}
+
+// The product runs for all rows, so those for which the tile does not count are put back.
+template <bool kAllCount>
+DEVICE void add_tile(const Tile& tile, int group, float2 rescales, Sums& sums) {
+  const uint64_t weights = describe_panels(shared_address(tile.weights.panel));
+  const uint64_t values = describe_panels(shared_address(tile.values) + group * 2 * kGroupDims);
+  const auto rescale_of = [&](int i) { return i % 4 < 2 ? rescales.x : rescales.y; };
+  Sums before;
+#pragma unroll
+  for (int i = 0; i < kGroupDims / 2; ++i) before[i] = sums[i], sums[i] *= rescale_of(i);
+  pin(sums);
+  start_wgmma([&] {
+#pragma unroll
+    for (int i = 0; i < kStep / 16; ++i)
+      wgmma_by_columns<kWide>(sums, weights + dims_step(i), values + keys_step(i));
+  });
+  finish_wgmma(sums);
+#pragma unroll
+  for (int i = 0; i < kGroupDims / 2; ++i) {
+    if (!kAllCount && rescale_of(i) < 0) sums[i] = before[i];
+  }
+}
+
+// `end` is the top and sum of own_row(lane % 2).
+DEVICE void write_rows(const Args& args, const SpreadSplit& spread, const RowTile& rows, float2 end,
+                       const Sums& sums) {
+  // Neighbouring lanes trade a pair, so that each has four dims of own_row(lane % 2).
+  const bool odd = lane_id() % 2;
+  float4 fours[kGroupDims / 8];
+#pragma unroll
+  for (int j = 0; j < kGroupDims / 8; ++j) {
+    const float* own = sums + 4 * j;
+    const float x = __shfl_xor_sync(kAllLanes, odd ? own[0] : own[2], 1);
+    const float y = __shfl_xor_sync(kAllLanes, odd ? own[1] : own[3], 1);
+    fours[j] = odd ? float4{x, y, own[2], own[3]} : float4{own[0], own[1], x, y};
+  }
+  if (own_row(odd) >= rows.live_rows(args, spread.request)) return;
+  const int dim = first_dim() + threadIdx.x / kGroupThreads * kGroupDims + lane_id() % 4 / 2 * 4;
+  const Normaliser normaliser(end.x, end.y);
+  RowOutlet(args, spread.split, rows.row(args, spread.request, own_row(odd)), 0)
+      .writer(args, spread.split, normaliser.lse2, dim == 0)
+      .write([&](auto store) {
+#pragma unroll
+        for (int j = 0; j < kGroupDims / 8; ++j)
+          store(dim + 8 * j, scaled(fours[j], normaliser.factor));
+      });
+}
+
+DEVICE void add_up(const Args& args, const SpreadSplit& spread, const RowTile& rows, Shared& shared,
+                   int group, unsigned turn) {
+  float2 end = {kLowest, 0};
+  Sums sums = {};
+#pragma unroll 1
+  for (int left = spread.split.tiles(); left > 0; left -= kStageTiles, ++turn) {
+    // Through a shuffle, so that wgmma's descriptors are worked out once for the warp.
+    const unsigned stage = __shfl_sync(kAllLanes, turn % kStages, 0);
+    shared.scaled[stage].wait(turn / kStages % 2);
+    const Rescales upper = shared.rescales[stage][own_row(0)],
+                   lower = shared.rescales[stage][own_row(1)];
+    end = shared.tops_and_sums[stage][own_row(lane_id() % 2)];
+    const auto add_tiles = [&](auto all_count) {
+#pragma unroll
+      for (int i = 0; i < kStageTiles; ++i)
+        add_tile<all_count>(shared.stages[stage][i], group, {upper.of_tile[i], lower.of_tile[i]},
+                            sums);
+    };
+    shared.all_count[stage] ? add_tiles(Constant<true>{}) : add_tiles(Constant<false>{});
+    shared.emptied[stage].arrive();
+  }
+  write_rows(args, spread, rows, end, sums);
+}
+
+}  // namespace
+
+DECLARE_SHARED(Shared);
+
+KERNEL {
+  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
+  if (threadIdx.x < kStages) shared.init(threadIdx.x);
+  __syncthreads();
+  const int warp = warp_id();
+  const RowTile rows(0, row_tile() * kRows);
+  unsigned turn = 0;
+  for_each_spread_split<false>(args, [&](const SpreadSplit& spread) {
+    let_successor_launch();
+    if (rows.live_rows(args, spread.request) <= 0) return;
+    if (warp < 8) {
+      add_up(args, spread, rows, shared, warp / 4, turn);
+    } else if (warp < 12) {
+      scale(spread, shared, turn);
+    } else {
+      fill(args, spread, shared, warp - 12, turn);
+    }
+    turn += ceil_div(spread.split.tiles(), kStageTiles);
+  });
+  // Copies must not outlive their thread.
+  commit_copies();
+  wait_for_copies<0>();
+}

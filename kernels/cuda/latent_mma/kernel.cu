@@ -1,0 +1,148 @@
+// The split kernel of `mla_decode` and `sparse_decode` for up to 16 rows a block.
+//
+// 512 output dims are too many for one warp's registers, so eight warps share each step. For the
+// scores a warp takes half of the keys and a quarter of the dims; for the output, an eighth of the
+// dims. fp8 is widened in registers. Its scales multiply scores and weights, never each value.
+#include "cuda/fold/arithmetic.cuh"
+#include "cuda/latent_mma/output.cuh"
+#include "cuda/latent_mma/scorer.cuh"
+
+namespace {
+
+// The thread's share of its row.
+DEVICE void copy_query(const char* row, char* queries) {
+  const int first = threadIdx.x % kRowWorkers * 16;
+  const uint32_t to = shared_address(queries) + threadIdx.x / kRowWorkers * kQueryPitch + first;
+#pragma unroll
+  for (int byte = 0; byte < 2 * kKeyDims; byte += 16 * kRowWorkers) {
+    if (first + byte < 2 * kKeyDims) copy_async<16>(to + byte, row + first + byte, true);
+  }
+}
+
+// Through shared memory, so that each row leaves in whole sectors.
+DEVICE void write_rows(const Args& args, const Request& request, const Split& split,
+                       const RowTile& rows, const Shared& shared) {
+  const int r = threadIdx.x / kRowWorkers, first_dim = threadIdx.x % kRowWorkers * 4;
+  if (r >= rows.live_rows(args, request)) return;
+  const Normaliser normaliser(shared.tops_and_sums[r].x, shared.tops_and_sums[r].y);
+  shared.outlets[r].writer(args, split, normaliser.lse2, first_dim == 0).write([&](auto store) {
+#pragma unroll
+    for (int i = 0; i < kValueDims; i += 4 * kRowWorkers) {
+      const int dim = first_dim + i;
+      const float4 sums = *reinterpret_cast<const float4*>(shared.outputs + r * kOutputPitch + dim);
+      store(dim, scaled(sums, normaliser.factor));
+    }
+  });
+}
+
+DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Request& request,
+                   const Split& split, const RowTile& rows, int warp, Shared& shared) {
+  const LatentKeys keys(args, request, split);
+  const int steps = steps_of(request, split);
+  const RingLoader loader(args, keys, steps, warp, shared.ring);
+
+  // Start every read that depends only on the schedule before waiting for any.
+  const WideIndex found = loader.look_up();
+  // Spare rows repeat the last live one, and are never written.
+  const auto row_of = [&](int r) {
+    return rows.row(args, request, min(r, rows.live_rows(args, request) - 1));
+  };
+  // Queries pass through the stage that is filled last.
+  char* queries = shared.ring.stages[kStages - 1].records;
+  copy_query(row_of(threadIdx.x / kRowWorkers).query(args), queries);
+  loader.start(found);
+  if (warp == kWarps - 1) record_splits(args, schedule, request, split);
+  if (warp == kWarps - 2 && lane_id() < kRows && !(kFolds && split.spread))
+    shared.outlets[lane_id()] = {args, split, row_of(lane_id()), 0};
+  const Scorer scorer(args, warp, queries, shared);
+
+  const bool has_row = warp < kRows * kRowThreads / 32;
+  const bool has_fp8 = kPacked && (kFormat == Format::kV32 || holds_fp8(warp));
+  const int visible =
+      kSparse ? 0
+              : visible_keys(args, request, row_of(threadIdx.x / kRowThreads)) - keys.first_key(0);
+  Softmax softmax;
+  OutputFold fold;
+  Output output, folded;  // where the kernel folds, of this tile and of those before it
+  const auto spread_rows = [&](int step) {
+    TileOutput* first = TileOutput::of(args, split.number + step / kTileSteps, rows.first_row);
+    __builtin_assume(__isGlobal(first));
+    return first;
+  };
+#pragma unroll 1
+  for (int step = 0, slot = 0, previous = kStages - 1; step < steps; ++step) {
+    Stage& stage = shared.ring.stages[slot];
+    loader.advance(step, stage, shared.ring.stages[previous]);
+    scorer.score(stage, keys.is_fnuz(step), shared);
+    __syncthreads();
+    const bool folds = kFolds && ((step + 1u) % kTileSteps == 0 || step == steps - 1);
+    if (has_row) {
+      softmax.weigh(shared, stage, args.scale * kLog2e, visible - step * kStep);
+      if (folds) {
+        const int r = threadIdx.x / kRowThreads;
+        const float2 end = softmax.finish();
+        const auto weights = fold.add(end);
+        if (threadIdx.x % kRowThreads == 0) {
+          shared.kept[r] = weights.kept, shared.added[r] = weights.added;
+          if (split.spread && r < rows.live_rows(args, request))
+            spread_rows(step)[r].top_and_sum = end;
+        }
+      }
+    } else {
+      loader.look_ahead(step, stage);
+    }
+    __syncthreads();
+    if (!kFolds || kTileSteps > 1) output.rescale(shared.rescales);
+    if (folds) folded.rescale(shared.kept);
+    const auto fold_half = [&](int h) {
+      if (!folds) return;
+      if (split.spread) {
+        constexpr int kRowPitch = sizeof(TileOutput) / sizeof(float);
+        output.store<kRowPitch>(h, spread_rows(step)->sums + warp * kPartDims, has_fp8,
+                                rows.live_rows(args, request));
+      } else {
+        folded.fold(output, h, shared);
+      }
+      output.clear(h);
+    };
+    has_fp8 ? output.add_values<true>(shared, stage, warp, keys.is_fnuz(step), fold_half)
+            : output.add_values<false>(shared, stage, warp, false, fold_half);
+    previous = slot;
+    slot = slot == kStages - 1 ? 0 : slot + 1;
+  }
+
+  if (has_row) {
+    const float2 end = kFolds ? float2{fold.top, fold.sum} : softmax.finish();
+    if (threadIdx.x % kRowThreads == 0) shared.tops_and_sums[threadIdx.x / kRowThreads] = end;
+  }
+  __syncthreads();
+  if (kFolds && split.spread) return;
+#pragma unroll
+  for (int h = 0; h < 2; ++h)
+    (kFolds ? folded : output).store<kOutputPitch>(h, shared.outputs + warp * kPartDims, has_fp8);
+  __syncthreads();
+  write_rows(args, request, split, rows, shared);
+  __syncthreads();
+}
+
+}  // namespace
+
+DECLARE_SHARED(Shared);
+
+KERNEL {
+  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
+  const int warp = warp_id();
+  specialised<true>(args, [&](const Args& args) {
+    for_each_split<kSparse>(
+        args,
+        [&](auto& schedule, auto& request, auto& split, auto& rows) {
+          attend(args, schedule, request, split, rows, warp, shared);
+        },
+        [&](const Walk<kSparse>& walk) -> auto& {
+          __syncwarp();
+          if (lane_id() == 0) shared.walks[warp] = walk;
+          __syncwarp();
+          return shared.walks[warp];
+        });
+  });
+}

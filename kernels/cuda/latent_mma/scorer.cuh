@@ -1,0 +1,127 @@
+// The scores and the softmax of latent_mma/kernel.cu.
+#pragma once
+
+#include "cuda/latent_mma/shared.cuh"
+
+// A warp's share of the scores.
+class Scorer {
+ public:
+  DEVICE Scorer(const Args& args, unsigned warp, const char* queries, Shared& shared)
+      : slice_(warp % kSlices), first_key_(warp / kSlices * 16) {
+#pragma unroll
+    for (int n = 0; n < kRowGroups; ++n) {
+      const char* row = queries + (8 * n + lane_id() / 4) * kQueryPitch;
+      if (kHasTail && first_key_ == 0) {
+        QueryTile<kTailDims> tail;
+        tail.load(row, tail_dim(), false);
+        shared.tail_queries[slice_][n][lane_id()] = tail.steps[0];
+      }
+#pragma unroll
+      for (int i = 0; i < kSliceParts; ++i) {
+        parts_[i][n].load(row, part(i) * kPartDims, is_fp8(i));
+        if (!is_fp8(i)) continue;
+        const float factor = parts_[i][n].rescale_to_float16(args);
+        if (first_key_ == 0 && lane_id() % 4 == 0)
+          shared.query_factors[part(i)][8 * n + lane_id() / 4] = factor;
+      }
+    }
+  }
+
+  DEVICE void score(const Stage& stage, bool fnuz, Shared& shared) const {
+    const auto keys = keys_in<kPitch>(shared_address(stage.records) + first_key_ * kPitch);
+    Scores scores = {};
+    if constexpr (kHasTail) {
+      const auto queries = [&](int n, int) { return shared.tail_queries[slice_][n][lane_id()]; };
+      multiply_keys<kWide, kTailDims>(scores, keys.along(row_offset(tail_dim())), queries);
+    }
+#pragma unroll
+    for (int i = 0; i < kSliceParts; ++i) {
+      if (!is_fp8(i)) {
+        multiply_keys<kWide>(scores, keys.along(row_offset(part(i) * kPartDims)), parts_[i]);
+      } else if (fnuz) {
+        add_fp8<Element::kE4m3fnuz>(scores, shared, stage, keys, i);
+      } else {
+        add_fp8<Element::kE4m3fn>(scores, shared, stage, keys, i);
+      }
+    }
+    float* shares = shared.scores[slice_] + lane_id() % 4 * 2 * kScorePitch + own_key();
+#pragma unroll
+    for (int i = 0; i < 4 * kRowGroups; ++i) {
+      shares[(i / 4 * 8 + i % 2) * kScorePitch + i / 2 % 2 * 8] = scores[i / 4][i % 4];
+    }
+  }
+
+ private:
+  using Scores = float[kRowGroups][4];
+
+  DEVICE int part(int i) const { return slice_ * kSliceParts + i; }
+  DEVICE int tail_dim() const { return kValueDims + slice_ * kTailDims; }
+  DEVICE int own_key() const { return first_key_ + lane_id() / 4; }
+  // Only the very last part of "v4" differs from the rest.
+  DEVICE bool is_fp8(int i) const {
+    return kPacked && (holds_fp8(kParts - kSliceParts + i) || slice_ < kSlices - 1);
+  }
+
+  template <Element kFp8>
+  DEVICE void add_fp8(Scores& scores, const Shared& shared, const Stage& stage,
+                      TileAddress<kPitch> keys, int i) const {
+    Scores raw = {};
+    multiply_keys<kFp8>(raw, keys.along(part(i) * kPartDims), parts_[i]);
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      const float scale = stage.scales[part(i)][own_key() + c / 2 * 8];
+#pragma unroll
+      for (int n = 0; n < kRowGroups; ++n) {
+        const float factor = shared.query_factors[part(i)][8 * n + lane_id() % 4 * 2 + c % 2];
+        scores[n][c] = fmaf(raw[n][c] * factor, scale, scores[n][c]);
+      }
+    }
+  }
+
+  unsigned slice_, first_key_;
+  QueryTile<kPartDims> parts_[kSliceParts][kRowGroups];
+};
+
+// The running softmax of the thread's row. It sums only its own keys until the end.
+struct Softmax {
+  float top = kLowest, sum = 0;
+
+  // The row sees the tile's first `visible` keys.
+  DEVICE void weigh(Shared& shared, const Stage& stage, float scale, int visible) {
+    const int r = threadIdx.x / kRowThreads, first = threadIdx.x % kRowThreads * 4;
+    float4 total = *reinterpret_cast<const float4*>(stage.biases + first);
+#pragma unroll
+    for (const auto& shares : shared.scores) {
+      add_scaled(total, *reinterpret_cast<const float4*>(shares + r * kScorePitch + first), scale);
+    }
+    float s[4] = {total.x, total.y, total.z, total.w}, new_top = top;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (!kSparse && first + i >= visible) s[i] = -kInfinity;
+      new_top = fmaxf(new_top, s[i]);
+    }
+#pragma unroll
+    for (int reach = 1; reach < kRowThreads; reach *= 2) {
+      new_top = fmaxf(new_top, __shfl_xor_sync(kAllLanes, new_top, reach));
+    }
+    const float rescale = fast_exp2(top - new_top);
+    top = new_top;
+#pragma unroll
+    for (float& score : s) score = fast_exp2(score - top);
+    sum = fmaf(sum, rescale, (s[0] + s[1]) + (s[2] + s[3]));
+    *reinterpret_cast<float4*>(shared.weights + r * kWeightPitch + first) = {s[0], s[1], s[2],
+                                                                             s[3]};
+    if (first == 0) shared.rescales[r] = rescale;
+  }
+
+  // Returns the row's top and sum, and begins afresh.
+  DEVICE float2 finish() {
+#pragma unroll
+    for (int reach = 1; reach < kRowThreads; reach *= 2) {
+      sum += __shfl_xor_sync(kAllLanes, sum, reach);
+    }
+    const float2 end = {top, sum};
+    *this = {};
+    return end;
+  }
+};

@@ -1,0 +1,132 @@
+// Writes a row's result: to out and lse, or to scratch for the merge.
+#pragma once
+
+#include "cuda/shared/operands.cuh"
+
+struct Scratch {
+  DEVICE static int2* records(const Args& args) { return reinterpret_cast<int2*>(args.scratch); }
+
+  DEVICE static int* places(const Args& args) {
+    return reinterpret_cast<int*>(args.scratch + args.place_offset);
+  }
+
+  DEVICE static float* lse(const Args& args, long long index) {
+    return at(args, args.partial_lse_offset + 4 * index);
+  }
+
+  DEVICE static float* out(const Args& args, long long index) {
+    return at(args, args.partial_out_offset + 4 * index * args.value_dim);
+  }
+
+  DEVICE static long long index(const Args& args, const Row& row, int split) {
+    const long long slot = 1ll * row.token * args.token_slots + 1ll * split * args.split_slots;
+    return slot * args.q_heads + row.head;
+  }
+
+ private:
+  DEVICE static float* at(const Args& args, long long offset) {
+    return reinterpret_cast<float*>(args.scratch + opaque(offset));
+  }
+};
+
+DEVICE float4 scaled(float4 v, float factor) {
+  return {v.x * factor, v.y * factor, v.z * factor, v.w * factor};
+}
+
+DEVICE void add_scaled(float4& sum, float4 v, float factor) {
+  sum = {fmaf(v.x, factor, sum.x), fmaf(v.y, factor, sum.y), fmaf(v.z, factor, sum.z),
+         fmaf(v.w, factor, sum.w)};
+}
+
+// The end of a softmax whose weights were exp2(score - top).
+struct Normaliser {
+  float factor, lse2;
+
+  DEVICE Normaliser(float top, float sum)
+      : factor(sum == 0 ? 0 : fast_reciprocal(sum)), lse2(top + fast_log2(sum)) {}
+};
+
+// What counts once for a row, however it was split. Load it early: it is a trip to memory.
+struct RowExtras {
+  float sink, v_scale;
+
+  DEVICE RowExtras(const Args& args, int head, int kv_head)
+      : sink(args.sinks ? load_float(args, args.sinks, head, kSinksFloat32) : -kInfinity),
+        v_scale(load_scale(args.v_scales, kv_head * args.v_scale_stride)) {}
+};
+
+// Where a row's result goes.
+struct RowPlace {
+  char *out, *lse;
+
+  DEVICE static RowPlace final(const Args& args, const Row& row) {
+    const auto offset =
+        row.offset(args.out_batch_stride, args.out_token_stride, args.out_head_stride);
+    char* lse = args.lse + 4 * (1ll * row.token * args.q_heads + row.head);
+    return {args.out + 2 * offset, args.lse ? lse : nullptr};
+  }
+
+  DEVICE static RowPlace partial(const Args& args, const Row& row, int split) {
+    const long long index = Scratch::index(args, row, split);
+    return {reinterpret_cast<char*>(Scratch::out(args, index)),
+            reinterpret_cast<char*>(Scratch::lse(args, index))};
+  }
+};
+
+// The split kernels and the merge both end here, so one split gives the same bits either way.
+class RowWriter {
+ public:
+  // `leads` is true in one of the threads that share the row.
+  DEVICE static RowWriter final(const Args& args, RowPlace place, RowExtras extras, float lse2,
+                                bool leads) {
+    float factor = args.v_scale * extras.v_scale, lse = lse2 * kLn2;
+    if (extras.sink != -kInfinity) {
+      const float excess = fmaf(extras.sink, kLog2e, -lse2);
+      factor *= fast_reciprocal(1 + fast_exp2(excess));
+      lse = fmaf(fast_log2(1 + fast_exp2(-fabsf(excess))), kLn2, fmaxf(lse, extras.sink));
+    }
+    if (leads && place.lse) store_global(place.lse, lse);
+    return {place.out, factor, args.flags & kQBfloat16 ? kToBfloat16 : kToFloat16};
+  }
+
+  DEVICE static RowWriter partial(RowPlace place, float lse2, bool leads) {
+    if (leads) store_global(place.lse, lse2);
+    return {place.out, 1, kToScratch};
+  }
+
+  // `produce(store)` calls store(dim, float4) with the normalised output.
+  template <class Produce>
+  DEVICE void write(Produce produce) const {
+    if (kind_ == kToScratch) {
+      produce([&](int dim, auto v) { store_whole(dim, v); });
+    } else if (kind_ == kToBfloat16) {
+      produce([&](int dim, auto v) { store_rounded<Element::kBfloat16>(dim, v); });
+    } else {
+      produce([&](int dim, auto v) { store_rounded<Element::kFloat16>(dim, v); });
+    }
+  }
+
+ private:
+  enum Kind { kToScratch, kToBfloat16, kToFloat16 };
+
+  DEVICE RowWriter(char* row, float factor, Kind kind) : row_(row), factor_(factor), kind_(kind) {}
+
+  DEVICE void store_whole(int dim, float4 v) const { store_global(row_ + 4 * dim, v); }
+
+  template <Element kType>
+  DEVICE void store_rounded(int dim, float4 v) const {
+    v = scaled(v, factor_);
+    store_global(row_ + 2 * dim, uint2{pack<kType>(v.x, v.y), pack<kType>(v.z, v.w)});
+  }
+
+  char* row_;
+  float factor_;
+  Kind kind_;
+};
+
+// Launching the successor takes longer than a small merge or fold. But where the split kernel
+// leaves only a few SMs empty, they would each take two of its blocks.
+DEVICE void let_successor_launch_early(const Args& args) {
+  const unsigned blocks = args.teams * args.kv_heads * args.row_tiles;
+  if (2 * blocks <= sm_count() || blocks > sm_count()) let_successor_launch();
+}

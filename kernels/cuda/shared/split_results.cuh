@@ -1,0 +1,53 @@
+// The results of a split kernel.
+#pragma once
+
+#include "cuda/shared/results.cuh"
+#include "cuda/shared/schedule.cuh"
+
+// Tells the merge which splits each query token has. One warp of a block calls it.
+template <bool kSparse>
+DEVICE void record_splits(const Args& args, const Schedule<kSparse>& schedule,
+                          const Request& request, const Split& split) {
+  if (!args.merges || blockIdx.x != 0 || !split.first) return;
+  const bool spread = kFolds && split.spread;
+  const int2 record = spread ? int2{0, FixedSplits(args, request).end}
+                             : int2{split.number, schedule.end_number(args, request, split)};
+#pragma unroll 1
+  for (int query = lane_id(); query < request.q_len; query += 32) {
+    Scratch::records(args)[request.first_token + query] = record;
+  }
+  if (kFolds && args.spread_limit && lane_id() == 0)
+    Scratch::places(args)[request.index] = spread ? split.number : -1;
+}
+
+// What a spread tile of latent_mma/kernel.cu leaves for one row.
+struct alignas(32) TileOutput {
+  static constexpr int kDims = 512;
+  float sums[kDims];
+  float2 top_and_sum;
+
+  DEVICE static unsigned rows(const Args& args) { return args.max_q_len * args.q_heads; }
+  DEVICE static TileOutput* of(const Args& args, int place, int row) {
+    return reinterpret_cast<TileOutput*>(args.scratch + args.tile_result_offset) +
+           (place * rows(args) + row);
+  }
+};
+
+// All that a row's result needs but its values, to be found while keys are on their way.
+struct RowOutlet {
+  RowPlace place;
+  RowExtras extras;
+
+  DEVICE RowOutlet(RowPlace place, RowExtras extras) : place(place), extras(extras) {}
+  DEVICE RowOutlet(const Args& args, const Split& split, const Row& row, int kv_head)
+      : place(place_of(args, split, row)), extras(args, row.head, kv_head) {}
+
+  DEVICE static RowPlace place_of(const Args& args, const Split& split, const Row& row) {
+    return split.whole() ? RowPlace::final(args, row) : RowPlace::partial(args, row, split.number);
+  }
+
+  DEVICE RowWriter writer(const Args& args, const Split& split, float lse2, bool leads) const {
+    return split.whole() ? RowWriter::final(args, place, extras, lse2, leads)
+                         : RowWriter::partial(place, lse2, leads);
+  }
+};

@@ -1,0 +1,260 @@
+// Tiles of keys in shared memory, and their products on the tensor cores.
+//
+// Keys lie on the M axis of mma.m16n8k16 and query rows on N, so rows are padded to 8, not to 64.
+// A lane therefore holds scores of keys g and g + 8, and outputs of two dims, for rows 2t and 2t
+// + 1.
+#pragma once
+
+#include "cuda/shared/operands.cuh"
+
+constexpr bool is_fp8(Element type) { return type > Element::kFloat16; }
+
+// Bytes 0 and 1 of `word`, or 2 and 3, as exactly the same values in float16.
+template <Element kType, bool kHigh>
+DEVICE uint32_t widen_to_float16(uint32_t word) {
+  if constexpr (kType == Element::kE4m3fn) {
+    return e4m3fn_to_float16<kHigh>(word);
+  } else if constexpr (kType == Element::kE5m2) {
+    return permute_bytes(word, kHigh ? 0x3424 : 0x1404);
+  } else {
+    static_assert(kType == Element::kE4m3fnuz);
+    // In float16's fields the bits mean 2^-7 of the value. What would be -0 is this format's NaN.
+    const uint32_t bits = permute_bytes(word, kHigh ? 0xb3a2 : 0x9180) << 7 & 0xbf80bf80;
+    const uint32_t is_nan = bits & ~((bits & 0x7fff7fff) + 0x7fff7fff) & 0x80008000;
+    return multiply_pairs<Element::kFloat16>(bits | permute_bytes(is_nan, 0xbb99), 0x58005800);
+  }
+}
+
+// Two bytes of either e4m3 format as bfloat16, times 2^-120 (e4m3fn) or 2^-119. NaN is lost.
+template <int kLowByte, int kHighByte>
+DEVICE uint32_t e4m3_bits_as_bfloat16(uint32_t word) {
+  constexpr uint32_t kSignExtended = 0x8080 + 0x1100 * kHighByte + 0x11 * kLowByte;
+  return permute_bytes(word, kSignExtended) << 4 & 0x87f087f0;
+}
+
+// An address in rows of kPitch bytes. Eight rows must put the same 16 bytes in different banks, so
+// each row permutes its chunks within 128 bytes. Padding the rows would do too, but a copy whose
+// sectors straddle those of shared memory fetches each twice. Only odd pitches stay unpermuted.
+template <int kPitch>
+struct TileAddress {
+  static constexpr bool kPermuted = kPitch % 64 == 0;
+  static_assert(kPitch == 64 || kPitch % 128 == 0 || kPitch % 32 == 16);
+  uint32_t bits;
+
+  DEVICE static unsigned permutation(unsigned row) {
+    return !kPermuted ? 0 : kPitch == 64 ? row / 2 % 4 * 16 : row % 8 * 16;
+  }
+
+  // `tile` is a multiple of 128.
+  DEVICE static TileAddress of(uint32_t tile, unsigned row, unsigned chunk) {
+    return {tile + (row * kPitch + (16 * chunk ^ permutation(row)))};
+  }
+
+  // Neither move may carry out of a row's permuted bits, or of the row's number modulo 8.
+  DEVICE TileAddress along(unsigned bytes) const {
+    return {kPermuted ? (bits ^ bytes % 128) + bytes / 128 * 128 : bits + bytes};
+  }
+  DEVICE TileAddress down(unsigned rows) const {
+    return {(bits ^ permutation(rows)) + rows * kPitch};
+  }
+};
+
+// Copies from a cache that allows no wide loads.
+DEVICE void copy_unaligned(uint32_t to, const char* from, int bytes, bool present) {
+#pragma unroll 1
+  for (int i = 0; i < bytes; i += 4) {
+    uint32_t word = 0;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) word |= present ? static_cast<uint8_t>(from[i + j]) << 8 * j : 0;
+    store_shared(to + i, word);
+  }
+}
+
+// Copies 32 rows. Lane i brings the source of row i.
+template <int kBytes>
+DEVICE void copy_rows(uint32_t tile, Source own, bool unaligned) {
+  if (unaligned) {
+    const auto to = TileAddress<kBytes>::of(tile, lane_id(), 0);
+#pragma unroll 1
+    for (int i = 0; i < kBytes; i += 16)
+      copy_unaligned(to.along(i).bits, own.bytes + i, 16, own.present);
+    return;
+  }
+  constexpr int kRowLanes = kBytes % 128 == 0 ? 8 : 4;
+  // A lane's rows are neighbours, so that shuffles within its group of lanes reach them.
+  const int first_row = lane_id() / kRowLanes * kRowLanes, chunk = lane_id() % kRowLanes;
+  const uint32_t present = __ballot_sync(kAllLanes, own.present) >> first_row;
+  const auto to = TileAddress<kBytes>::of(tile, first_row, chunk);
+#pragma unroll
+  for (int row = 0; row < kRowLanes; ++row) {
+    const auto from = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own.bytes), row, kRowLanes);
+#pragma unroll
+    for (int byte = 0; byte < kBytes; byte += 16 * kRowLanes) {
+      copy_async<16>(to.down(row).along(byte).bits,
+                     reinterpret_cast<const char*>(from) + 16 * chunk + byte, present & 1 << row);
+    }
+  }
+}
+
+// kDims of eight query rows, as the B operand. `row` is that of lane / 4.
+template <int kDims>
+struct QueryTile {
+  uint2 steps[kDims / 16];
+
+  // For fp8 keys a lane takes four neighbouring dims, since that is how ldmatrix deals out bytes.
+  DEVICE void load(const char* row, int dim, bool for_fp8) {
+    row += 2 * dim + lane_id() % 4 * (for_fp8 ? 8 : 4);
+#pragma unroll
+    for (int i = 0; i < kDims / 16; ++i) {
+      const auto* words = reinterpret_cast<const uint32_t*>(row + 32 * i);
+      steps[i] = for_fp8 ? *reinterpret_cast<const uint2*>(words) : uint2{words[0], words[4]};
+    }
+  }
+
+  // fp8 keys widen to float16, whose range is too narrow for a bfloat16 query. This scales each
+  // row by a power of two that makes it fit, and returns the factor that undoes it.
+  DEVICE float rescale_to_float16(const Args& args) {
+    uint32_t magnitudes = 0;
+#pragma unroll
+    for (const uint2& step : steps) {
+      magnitudes = __vimax3_u16x2(magnitudes, step.x & 0x7fff7fff, step.y & 0x7fff7fff);
+    }
+    uint32_t largest = max(magnitudes >> 16, magnitudes & 0xffff);
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+    if (!(args.flags & kQBfloat16)) return 1;
+    const int shift = min(127 + 14 - static_cast<int>(largest >> 7), 100);
+    const float factor = __int_as_float((127 + shift) << 23);
+    const auto convert = [=](uint32_t& pair) {
+      pair = pack<Element::kFloat16>(__uint_as_float(pair << 16) * factor,
+                                     __uint_as_float(pair & 0xffff0000) * factor);
+    };
+#pragma unroll
+    for (uint2& step : steps) convert(step.x), convert(step.y);
+    return __int_as_float((127 - shift) << 23);
+  }
+};
+
+// The lane's ldmatrix address within 16 keys, in the order in which mma takes the matrices.
+template <int kPitch>
+DEVICE TileAddress<kPitch> keys_in(uint32_t tile) {
+  return TileAddress<kPitch>::of(tile, lane_id() % 16, lane_id() / 16);
+}
+
+template <int kPitch>
+DEVICE TileAddress<kPitch> values_in(uint32_t tile) {
+  return TileAddress<kPitch>::of(tile, lane_id() % 8 + lane_id() / 16 * 8, lane_id() / 8 % 2);
+}
+
+// scores += keys[16 x kDims] * queries. `keys` comes from keys_in(), and `queries(n, i)` is
+// step i of the QueryTile of row group n.
+template <Element kType, int kDims, int kRowGroups, class Queries>
+DEVICE void multiply_keys(float (&scores)[kRowGroups][4], auto keys, Queries queries) {
+  constexpr bool kFp8 = kType > Element::kFloat16;
+  const auto multiply = [&](uint4 tile, int step) {
+#pragma unroll
+    for (int n = 0; n < kRowGroups; ++n) {
+      mma<kFp8 ? Element::kFloat16 : kType>(scores[n], tile, queries(n, step));
+    }
+  };
+#pragma unroll
+  for (int i = 0; i < kDims / (kFp8 ? 32 : 16); ++i) {
+    const uint4 m = load_matrices(keys.along(32 * i).bits);
+    if constexpr (kFp8) {
+      const auto widen = [](uint32_t upper, uint32_t lower) {
+        return uint4{widen_to_float16<kType, false>(upper), widen_to_float16<kType, false>(lower),
+                     widen_to_float16<kType, true>(upper), widen_to_float16<kType, true>(lower)};
+      };
+      multiply(widen(m.x, m.y), 2 * i);
+      multiply(widen(m.z, m.w), 2 * i + 1);
+    } else {
+      multiply(m, i);
+    }
+  }
+}
+
+template <Element kType, int kDims, int kRowGroups>
+DEVICE void multiply_keys(float (&scores)[kRowGroups][4], auto keys,
+                          const QueryTile<kDims> (&queries)[kRowGroups]) {
+  multiply_keys<kType, kDims>(scores, keys, [&](int n, int i) { return queries[n].steps[i]; });
+}
+
+// Widens transposed fp8 values. A word holds dims (2g, 2g + 1) of key 2t, then of key 2t + 1;
+// the result is the two keys of dim 2g, and those of dim 2g + 1.
+template <Element kType>
+struct ValuesAsFloat16 {
+  DEVICE uint2 operator()(uint32_t word) const {
+    word = permute_bytes(word, 0x3120);
+    return {widen_to_float16<kType, false>(word), widen_to_float16<kType, true>(word)};
+  }
+};
+
+// For values that are keys too: a NaN that this loses has already spoilt the score.
+struct ValuesAsBfloat16 {
+  bool fnuz;
+
+  DEVICE uint2 operator()(uint32_t word) const {
+    const uint32_t factor = fnuz ? 0x7b007b00 : 0x7b807b80;
+    return {multiply_pairs<Element::kBfloat16>(e4m3_bits_as_bfloat16<0, 2>(word), factor),
+            multiply_pairs<Element::kBfloat16>(e4m3_bits_as_bfloat16<1, 3>(word), factor)};
+  }
+};
+
+// kDims of the unnormalised output of kRowGroups * 8 rows.
+template <int kDims, int kRowGroups>
+struct OutputTile {
+  float sums[kDims / 16][kRowGroups][4] = {};
+
+  DEVICE void rescale(int n, float2 factors) {
+#pragma unroll
+    for (auto& step : sums) {
+      step[n][0] *= factors.x, step[n][1] *= factors.y;
+      step[n][2] *= factors.x, step[n][3] *= factors.y;
+    }
+  }
+
+  // Adds values[16 keys x kDims] * weights. `values` comes from values_in().
+  template <Element kType>
+  DEVICE void add(auto values, const uint2 (&weights)[kRowGroups]) {
+#pragma unroll
+    for (int i = 0; i < kDims / 16; ++i) {
+      multiply<kType>(i, load_matrices_transposed(values.along(32 * i).bits), weights);
+    }
+  }
+
+  template <Element kType, class Widen>
+  DEVICE void add_fp8(auto values, const uint2 (&weights)[kRowGroups], Widen widen) {
+#pragma unroll
+    for (int i = 0; i < kDims / 32; ++i) {
+      const uint4 m = load_matrices_transposed(values.along(32 * i).bits);
+      const uint2 x = widen(m.x), y = widen(m.y), z = widen(m.z), w = widen(m.w);
+      multiply<kType>(2 * i, {x.x, x.y, z.x, z.y}, weights);
+      multiply<kType>(2 * i + 1, {y.x, y.y, w.x, w.y}, weights);
+    }
+  }
+
+  // Into rows of kPitch floats; a pitch of 4 modulo 16 avoids bank conflicts.
+  template <int kPitch>
+  DEVICE void store(float* rows, bool from_fp8, int live_rows = 8 * kRowGroups) const {
+    const int g = lane_id() / 4, second = from_fp8 ? 1 : 8;
+    rows += lane_id() % 4 * 2 * kPitch + (from_fp8 ? 2 * g : g);
+#pragma unroll
+    for (int i = 0; i < kDims / 16; ++i) {
+#pragma unroll
+      for (int n = 0; n < kRowGroups; ++n) {
+#pragma unroll
+        for (int c = 0; c < 4; ++c) {
+          if (live_rows == 8 * kRowGroups || lane_id() % 4 * 2 + 8 * n + c % 2 < live_rows)
+            rows[(8 * n + c % 2) * kPitch + 16 * i + c / 2 * second] = sums[i][n][c];
+        }
+      }
+    }
+  }
+
+ private:
+  template <Element kType>
+  DEVICE void multiply(int step, uint4 tile, const uint2 (&weights)[kRowGroups]) {
+#pragma unroll
+    for (int n = 0; n < kRowGroups; ++n) mma<kType>(sums[step][n], tile, weights[n]);
+  }
+};

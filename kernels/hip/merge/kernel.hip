@@ -1,0 +1,104 @@
+// Merges the splits of every row, for all three operators.
+//
+// A column is four dims of one head. `merge_ways` lanes share a column's splits, each keeps a
+// running softmax over its own, and shuffles join them. No barrier, counter or clean scratch.
+#include "hip/shared/results.h"
+
+namespace {
+
+// Splits that a lane has in flight.
+constexpr int kBatch = 8;
+
+DEVICE bool has_owner(const Args& args, int token) {
+  if (!args.cu_seqlens_q) return true;
+  const bool int64 = args.flags & kCuSeqlensQInt64;
+  return token >= load_index(args.cu_seqlens_q, 0, int64) &&
+         token < load_index(args.cu_seqlens_q, args.batch, int64);
+}
+
+struct State {
+  float top = kLowest, sum = 0;
+  float4 out = 0;
+
+  DEVICE void rebase(float new_top) {
+    const float factor = fast_exp2(top - new_top);
+    top = new_top;
+    sum *= factor;
+    out *= factor;
+  }
+};
+
+DEVICE State merge_own_splits(const Args& args, const Row& row, int dim, int way, int first,
+                              int end) {
+  const int ways = args.merge_ways;
+  // Splits at fixed positions keep their place in the sum when a window drops earlier ones.
+  const int origin = args.mode == kPositional ? first & -(kBatch * ways) : first;
+  const u64 lse_step = 4ull * ways * u32(args.split_slots) * u32(args.q_heads);
+  Partial next(args, row, origin + way);
+  State state;
+  NO_UNROLL for (int base = origin; base < end; base += kBatch * ways) {
+    float lses[kBatch], top = state.top;
+    float4 outs[kBatch];
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      const bool live = u32(base + i * ways + way - first) < u32(end - first);
+      const float lse = load<float>(or_zeros(live, next.lse));
+      lses[i] = live ? lse : -kInfinity;
+      outs[i] = load<float4>(or_zeros(live, next.out + 4 * dim));
+      next.lse += lse_step, next.out += lse_step * u32(args.value_dim);
+    }
+    UNROLL for (float lse : lses) top = max(top, lse);
+    state.rebase(top);
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      const float weight = fast_exp2(lses[i] - top);
+      state.sum += weight;
+      state.out = add_scaled(state.out, outs[i], weight);
+    }
+  }
+  return state;
+}
+
+DEVICE void join_ways(State& state, int wave_columns) {
+  float top = state.top;
+  for (int reach = wave_columns; reach < kLanes; reach *= 2) {
+    top = max(top, shuffle_xor(top, reach));
+  }
+  state.rebase(top);
+  for (int reach = wave_columns; reach < kLanes; reach *= 2) {
+    state.sum += shuffle_xor(state.sum, reach);
+    UNROLL for (int i = 0; i < 4; ++i) state.out[i] += shuffle_xor(state.out[i], reach);
+  }
+}
+
+}  // namespace
+
+KERNEL {
+  const Args& args = arguments();
+  const u32 wave_columns = kLanes >> __builtin_ctz(args.merge_ways);
+  const u32 way = lane_id() >> __builtin_ctz(wave_columns);
+  const u32 column =
+      (block_x() * kWaves + wave_id()) * wave_columns + (lane_id() & (wave_columns - 1));
+  const u32 head_columns = args.value_dim / 4, dim = column % head_columns * 4;
+  const bool writes = way == 0 && column < args.q_heads * head_columns;
+  const int head = min<u32>(column / head_columns, args.q_heads - 1);
+  const RowExtras extras(args, head, u32(head) / args.group);
+
+  for (u32 token = block_y(); token < u32(args.tokens); token += blocks_y()) {
+    // Bad query bounds can leave a record unwritten, and it must not lead out of scratch.
+    const auto record = load_constant<int2>(record_address(args, token));
+    const int first = clamp(record.x, 0, args.split_limit);
+    const int end = has_owner(args, token) ? clamp(record.y, first, args.split_limit) : first;
+    if (end - first == 1) continue;
+    const Row row{int(token), head, int(token / args.batch_tokens), int(token % args.batch_tokens)};
+    State state = merge_own_splits(args, row, dim, way, first, end);
+    join_ways(state, wave_columns);
+    if (!writes) continue;
+    const Normaliser normaliser(state.top, state.sum);
+    const RowWriter writer = RowWriter::final(args, row, extras, normaliser.lse2, dim == 0);
+    const float4 out = state.out * normaliser.factor;
+    if (args.flags & kQBfloat16) {
+      writer.store_final<Element::kBfloat16>(dim, out);
+    } else {
+      writer.store_final<Element::kFloat16>(dim, out);
+    }
+  }
+}

@@ -1,0 +1,81 @@
+// Writes a row's result: to out and lse, or to scratch for the merge.
+#pragma once
+
+#include "hip/shared/operands.h"
+
+DEVICE char* record_address(const Args& args, int token) { return args.scratch + 8ll * token; }
+
+// Where one split of one row lies in scratch.
+struct Partial {
+  char *lse, *out;
+
+  DEVICE Partial(const Args& args, const Row& row, u32 split) {
+    const u64 slot =
+        u64{u32(row.token)} * u32(args.token_slots) + u64{split} * u32(args.split_slots);
+    const u64 index = slot * u32(args.q_heads) + row.head;
+    lse = args.scratch + args.partial_lse_offset + 4 * index;
+    out = args.scratch + args.partial_out_offset + 4 * index * u32(args.value_dim);
+  }
+};
+
+DEVICE float4 add_scaled(float4 sum, float4 v, float factor) {
+  return __builtin_elementwise_fma(v, float4(factor), sum);
+}
+
+// The end of a softmax whose weights were exp2(score - top).
+struct Normaliser {
+  float factor, lse2;
+
+  DEVICE Normaliser(float top, float sum)
+      : factor(sum == 0 ? 0 : fast_reciprocal(sum)), lse2(top + fast_log2(sum)) {}
+};
+
+// What counts once for a row, however it was split.
+struct RowExtras {
+  float sink, v_scale;
+
+  DEVICE RowExtras(const Args& args, int head, int kv_head)
+      : sink(args.sinks ? load_float(args, args.sinks, head, kSinksFloat32) : -kInfinity),
+        v_scale(load_scale(args.v_scales, kv_head * args.v_scale_stride)) {}
+};
+
+// The split kernels and the merge both end here, so one split gives the same bits either way.
+class RowWriter {
+ public:
+  // `leads` is true in one of the threads that share the row.
+  DEVICE static RowWriter final(const Args& args, const Row& row, RowExtras extras, float lse2,
+                                bool leads) {
+    float factor = args.v_scale * extras.v_scale, lse = lse2 * kLn2;
+    if (extras.sink != -kInfinity) {
+      const float excess = fma(extras.sink, kLog2e, -lse2);
+      factor *= fast_reciprocal(1 + fast_exp2(excess));
+      lse = fma(fast_log2(1 + fast_exp2(-__builtin_fabsf(excess))), kLn2, max(lse, extras.sink));
+    }
+    if (leads && args.lse) store(args.lse + 4 * (i64{row.token} * args.q_heads + row.head), lse);
+    const i64 offset =
+        row.offset(args.out_batch_stride, args.out_token_stride, args.out_head_stride);
+    return {args.out + 2 * offset, factor};
+  }
+
+  DEVICE static RowWriter partial(const Args& args, const Row& row, int split, float lse2,
+                                  bool leads) {
+    const Partial partial(args, row, split);
+    if (leads) store(partial.lse, lse2);
+    return {partial.out, 1};
+  }
+
+  // Both take four dims of the normalised output.
+  DEVICE void store_partial(int dim, float4 v) const { store(row_ + 4 * dim, v); }
+
+  template <Element kTo>
+  DEVICE void store_final(int dim, float4 v) const {
+    v = add_scaled(0, v, factor_);  // the merge's sum makes -0 into 0, so this must too
+    store(row_ + 2 * dim, u32x2{pack<kTo>(v.lo), pack<kTo>(v.hi)});
+  }
+
+ private:
+  DEVICE RowWriter(char* row, float factor) : row_(row), factor_(factor) {}
+
+  char* row_;
+  float factor_;
+};

@@ -1,0 +1,20 @@
+// The results of a split kernel.
+#pragma once
+
+#include "hip/shared/results.h"
+#include "hip/shared/schedule.h"
+
+// Tells the merge which splits each query token has.
+DEVICE void record_splits(const Args& args, const Request& request, const Split& split) {
+  if (!args.merges || block_x() != 0 || !split.first) return;
+  NO_UNROLL for (int query = thread_id(); query < request.q_len; query += XSPLIT_THREADS) {
+    store(record_address(args, request.first_token + query), int2{split.number, split.end_number});
+  }
+}
+
+DEVICE RowWriter writer_for(const Args& args, const Split& split, const Row& row, int kv_head,
+                            float lse2, bool leads) {
+  return split.whole()
+             ? RowWriter::final(args, row, RowExtras(args, row.head, kv_head), lse2, leads)
+             : RowWriter::partial(args, row, split.number, lse2, leads);
+}
