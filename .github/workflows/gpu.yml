@@ -48,7 +48,7 @@ jobs:
           python -m xsplit_build kernels sm120twin --only cuda/
           xsplit check --backend cuda --kernels build/sm120twin/kernels --report build/perf/gate-twin.json
       - name: The other tests that need a GPU
-        run: python -m pytest -m gpu --deselect tests/test_gate.py::test_gpu_backend
+        run: python -m pytest -m gpu --deselect tests/backends/test_gate.py::test_gpu_backend
       - name: Perf
         run: |
           python -m perf real_input

@@ -1,5 +1,5 @@
 // Small kernels for the tests of the emulator and the build. XSPLIT_PROBE names the one to compile.
-#include "../../kernels/hip/operands.h"
+#include "hip/shared/operands.h"
 
 namespace probes {
 
