@@ -6,11 +6,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from xsplit._planning.explain import explain
 from xsplit._planning.choices import Options
+from xsplit._planning.explain import explain
+from xsplit._runtime.wheels import Wheel
 from xsplit._spec.targets import NAMED_DEVICES, TARGETS, DeviceFacts, Target
 from xsplit._spec.variants import variants
-from xsplit._runtime.wheels import Wheel
 from xsplit_build import ROOT, objects, toolchain, wheels
 from xsplit_build.hip_toolchain import llvm_tool
 

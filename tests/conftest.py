@@ -8,7 +8,9 @@ import pytest
 import torch
 from filelock import FileLock
 
-from xsplit._runtime import call as _call, dispatch as _dispatch, wheels as _wheels
+from xsplit._runtime import call as _call
+from xsplit._runtime import dispatch as _dispatch
+from xsplit._runtime import wheels as _wheels
 from xsplit._spec.targets import TARGETS
 from xsplit_build import ROOT, MissingCompilerError, wheels
 

@@ -6,7 +6,8 @@ from importlib.metadata import distributions
 import torch
 
 from xsplit import BackendError
-from xsplit._runtime import drivers as _drivers, wheels as _wheels
+from xsplit._runtime import drivers as _drivers
+from xsplit._runtime import wheels as _wheels
 from xsplit._spec import manifest
 from xsplit._spec.targets import TARGETS, DeviceFacts
 from xsplit._spec.variants import source_hash, variants, wheel_backends

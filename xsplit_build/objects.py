@@ -10,8 +10,8 @@ from pathlib import Path
 from xsplit._spec import abi, manifest
 from xsplit._spec.manifest import CodeObject, Manifest, Resources
 from xsplit._spec.targets import Target
-from xsplit._spec.variants.variant import Variant
 from xsplit._spec.variants import source_hash, variants, wheel_backends
+from xsplit._spec.variants.variant import Variant
 from xsplit._spec.version import VERSION
 
 from . import BuildError

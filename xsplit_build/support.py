@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from xsplit._spec.targets import NAMED_DEVICES, TARGETS, Target
-from xsplit._spec.variants.variant import KernelKey
 from xsplit._spec.variants import variants, wheel_backends
+from xsplit._spec.variants.variant import KernelKey
 
 from . import ROOT
 from .markdown import filled, table

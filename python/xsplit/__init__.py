@@ -2,13 +2,20 @@
 
 from . import compat, distributed, integrations, reference
 from ._api import decode, merge_states, mla_decode, sparse_decode, write_latents
-from ._errors import ArgumentError, ArgumentTypeError, BackendError, CapacityError, FallbackWarning, XsplitError
 from ._eager.latents import SparseKV
+from ._errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    BackendError,
+    CapacityError,
+    FallbackWarning,
+    XsplitError,
+)
 from ._planning.plan import Plan, plan
-from ._problem.shapes import GqaShape, MlaShape, SparseShape
-from ._spec.version import VERSION as __version__
 from ._planning.rules import SplitConfig, StepTable
+from ._problem.shapes import GqaShape, MlaShape, SparseShape
 from ._runtime.trace import CallRecord, trace
+from ._spec.version import VERSION as __version__
 
 __all__ = [
     "ArgumentError",

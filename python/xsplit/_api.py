@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ._runtime import call as _call
-from ._interop import cupy as _cupy, compile as _ops
-from ._eager import latents as _latents, merge as _merge
-from ._problem import arguments as _operands
-from ._interop.autograd import forbid_backward
+from ._eager import latents as _latents
+from ._eager import merge as _merge
 from ._eager.latents import SparseKV
+from ._interop import compile as _ops
+from ._interop import cupy as _cupy
+from ._interop.autograd import forbid_backward
 from ._planning.choices import NumSplits
 from ._planning.plan import Plan
+from ._problem import arguments as _operands
+from ._runtime import call as _call
 
 
 def _run(

@@ -11,12 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _api
-from ._problem import arguments as _operands
-from ._problem.checks.scalars import boolean, integer
-from ._problem.checks.tensors import INDEX_DTYPES, check_writable, tensor
 from ._errors import ArgumentError
 from ._interop.autograd import forbid_backward
 from ._planning.choices import wants_value_checks
+from ._problem import arguments as _operands
+from ._problem.checks.scalars import boolean, integer
+from ._problem.checks.tensors import INDEX_DTYPES, check_writable, tensor
 from ._problem.problem import Problem
 
 __all__ = ["decode", "mla_decode"]

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from ._eager.attention import Batch, attend
 from ._problem import arguments as _operands
 from ._problem.checks.scalars import boolean
 from ._problem.checks.values import check_values
-from ._eager.attention import Batch, attend
 
 __all__ = ["decode", "mla_decode", "sparse_decode"]
 

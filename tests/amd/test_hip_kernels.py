@@ -10,10 +10,10 @@ from emulator import costs
 from emulator.cases import CPU, check_variant, every_target, gate_cases, split_variants
 
 import xsplit
-from xsplit._runtime import call as _call
 from xsplit._cli import main
-from xsplit._spec.formats import FP8_DTYPES, HALF_DTYPES
 from xsplit._gate import Dense, Mla, Sparse, Subject, assert_close, assert_same_bits
+from xsplit._runtime import call as _call
+from xsplit._spec.formats import FP8_DTYPES, HALF_DTYPES
 from xsplit._spec.targets import TARGETS
 from xsplit._spec.variants import variants
 

@@ -4,8 +4,8 @@ import pytest
 from emulator.cases import every_target
 from emulator.probes import probe
 
-from xsplit._runtime import wheels as _wheels
 from xsplit._cli import main
+from xsplit._runtime import wheels as _wheels
 from xsplit._spec.targets import TARGETS
 from xsplit._spec.variants import variants
 from xsplit_build import BuildError, MissingCompilerError, hip_toolchain, objects

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from xsplit._runtime.backends import torch_split
 from xsplit._cli import main
+from xsplit._runtime.backends import torch_split
 
 CHECK = ["check", "--device", "cpu", "--only", "^decode/exact/page"]
 

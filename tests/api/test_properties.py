@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xsplit
-from xsplit._runtime import dispatch as _dispatch, drivers as _drivers
-from xsplit._spec.formats import FP8_DTYPES, HALF_DTYPES
 from xsplit._gate import Dense, Mla, Sparse, Subject, assert_close
+from xsplit._runtime import dispatch as _dispatch
+from xsplit._runtime import drivers as _drivers
+from xsplit._spec.formats import FP8_DTYPES, HALF_DTYPES
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 devices = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

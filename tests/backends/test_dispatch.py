@@ -9,10 +9,10 @@ import torch
 from fake_gpus import Machine
 
 import xsplit
-from xsplit._runtime import dispatch as _dispatch
-from xsplit._runtime.backends import triton as triton_backend
 from xsplit._cli import info
 from xsplit._gate import Dense, Mla, Sparse
+from xsplit._runtime import dispatch as _dispatch
+from xsplit._runtime.backends import triton as triton_backend
 from xsplit._spec.targets import TARGETS
 
 pytestmark = pytest.mark.filterwarnings("error::xsplit.FallbackWarning")

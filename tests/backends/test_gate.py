@@ -5,13 +5,14 @@ import re
 import pytest
 import torch
 
-from xsplit._runtime import dispatch as _dispatch, drivers as _drivers
 from xsplit._eager import attention as _requests
-from xsplit._runtime.backends import native, torch_split
 from xsplit._gate import GateFailure, Mla, Subject, all_cases
 from xsplit._gate.subject import EVERY_POLICY
-from xsplit._planning.schedule import split_batch
 from xsplit._planning.rules import UNSPLIT
+from xsplit._planning.schedule import split_batch
+from xsplit._runtime import dispatch as _dispatch
+from xsplit._runtime import drivers as _drivers
+from xsplit._runtime.backends import native, torch_split
 
 CASES = {case.name: case for case in all_cases()}
 ON_CPU = Subject("torch", torch.device("cpu"))

@@ -18,11 +18,11 @@ from filelock import FileLock
 import xsplit
 from xsplit._gate import Dense, Sparse
 from xsplit._spec import abi
-from xsplit._spec.variants import triton as triton_variants
 from xsplit._spec.targets import TARGETS
+from xsplit._spec.variants import triton as triton_variants
+from xsplit._spec.variants import variants
 from xsplit._spec.variants.triton import adapted, split_variants
 from xsplit._spec.variants.variant import KernelKey
-from xsplit._spec.variants import variants
 from xsplit_build import ROOT, BuildError, objects, wheels
 
 DECODE = "decode_bfloat16_d128_r16"

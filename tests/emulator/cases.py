@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from xsplit._runtime import wheels as _wheels
 from xsplit._gate import Dense, Mla, Sparse, Subject, all_cases, assert_close
+from xsplit._runtime import wheels as _wheels
 from xsplit._spec.targets import NAMED_DEVICES, TARGETS
 from xsplit._spec.variants import variants
 

@@ -10,11 +10,13 @@ from itertools import groupby
 
 import pytest
 
-from xsplit._runtime import call as _call, dispatch as _dispatch, wheels as _wheels
 from xsplit._gate import Sparse, Subject
-from xsplit._spec.variants.native_keys import FORMATS
+from xsplit._runtime import call as _call
+from xsplit._runtime import dispatch as _dispatch
+from xsplit._runtime import wheels as _wheels
 from xsplit._spec.targets import KIB, TARGETS
 from xsplit._spec.variants import variants
+from xsplit._spec.variants.native_keys import FORMATS
 from xsplit_build import ROOT, hip_toolchain, markdown
 from xsplit_build.wheels import kernel_folder
 

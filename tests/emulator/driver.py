@@ -2,10 +2,11 @@
 
 from functools import cache
 
-from xsplit._runtime import drivers as _drivers, wheels as _wheels
+from xsplit._problem.checks.tensors import span_bytes
+from xsplit._runtime import drivers as _drivers
+from xsplit._runtime import wheels as _wheels
 from xsplit._runtime.backends.native import NativeBackend
 from xsplit._runtime.backends.triton import TritonBackend
-from xsplit._problem.checks.tensors import span_bytes
 
 from . import code_object
 from .machine import Fault, Program, Region

@@ -10,8 +10,8 @@ import pytest
 
 from perf import static
 from xsplit._planning import explain as _explain
-from xsplit._spec.targets import TARGETS
 from xsplit._planning.rules import UNSPLIT
+from xsplit._spec.targets import TARGETS
 from xsplit_build import ROOT
 
 KERNEL = {"registers": 100, "spill": 0, "shared": 65536, "blocks": 2, "loop": 500}

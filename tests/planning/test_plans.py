@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import xsplit
+from xsplit._gate import Dense
 from xsplit._planning import stored as _plan_json
 from xsplit._runtime.backends.native import native_kernels
-from xsplit._gate import Dense
 from xsplit._spec.targets import target_for
 
 SHAPE = xsplit.GqaShape(8, 2, 128, torch.bfloat16)

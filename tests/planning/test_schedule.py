@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 
 import xsplit
 from xsplit import SplitConfig, StepTable
-from xsplit._planning.explain import explain
 from xsplit._gate import Dense, Mla, Sparse, Subject
-from xsplit._planning.grid import lay_out
 from xsplit._planning.choices import Options
-from xsplit._problem.problem import Problem
-from xsplit._planning.schedule import Extent, split_batch
-from xsplit._spec.targets import NAMED_DEVICES
+from xsplit._planning.explain import explain
+from xsplit._planning.grid import lay_out
 from xsplit._planning.rules import Balanced, Positional, parse_schedule
+from xsplit._planning.schedule import Extent, split_batch
+from xsplit._problem.problem import Problem
+from xsplit._spec.targets import NAMED_DEVICES
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 H100 = NAMED_DEVICES["H100"]

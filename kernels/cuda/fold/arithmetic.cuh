@@ -25,8 +25,8 @@ struct OutputFold {
   }
 };
 
-// For latent_wgmma/kernel.cu, which has no room for a second output. Its tiles yield weights, and the one
-// output moves to the scale of each tile in turn.
+// For latent_wgmma/kernel.cu, which has no room for a second output. Its tiles yield weights, and
+// the one output moves to the scale of each tile in turn.
 class WeightFold {
  public:
   float top = kLowest, sum = 0;

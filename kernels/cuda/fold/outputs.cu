@@ -1,4 +1,5 @@
-// Adds up the outputs of each split's tiles, where latent_mma/kernel.cu has spread them over its blocks.
+// Adds up the outputs of each split's tiles, where latent_mma/kernel.cu has spread them over its
+// blocks.
 //
 // A block holds one row, and a thread four of its dims.
 #include "cuda/fold/arithmetic.cuh"

@@ -1,12 +1,13 @@
-// Multiplies each split's weights with its values, where latent_wgmma/kernel.cu has spread the tiles over
-// its blocks. The sum must run through the tiles in order, so blocks divide its dims instead.
+// Multiplies each split's weights with its values, where latent_wgmma/kernel.cu has spread the
+// tiles over its blocks. The sum must run through the tiles in order, so blocks divide its dims
+// instead.
 //
 // A block holds 64 rows and 64 dims. Two warpgroups fill the stages, each warp with half of a tile.
 // One turns the tiles' tops into rescales, and two more multiply, with half of the dims each.
 #include "cuda/fold/arithmetic.cuh"
 #include "cuda/fold/spread.cuh"
-#include "cuda/shared/tiles.cuh"
 #include "cuda/latent_wgmma/layout.cuh"
+#include "cuda/shared/tiles.cuh"
 
 namespace {
 

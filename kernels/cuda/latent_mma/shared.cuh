@@ -1,8 +1,8 @@
 // The shared memory of latent_mma/kernel.cu, and how its warps divide a step.
 #pragma once
 
-#include "cuda/shared/entry.cuh"
 #include "cuda/latent_mma/ring.cuh"
+#include "cuda/shared/entry.cuh"
 #include "cuda/shared/split_results.cuh"
 
 constexpr int kRowGroups = kRows / 8;

@@ -1,11 +1,11 @@
-// Fills the stages of latent_wgmma/kernel.cu. Each of the eight warps that hold the output brings eight
-// rows, and eight neighbouring lanes move 128 bytes of a row at a time.
+// Fills the stages of latent_wgmma/kernel.cu. Each of the eight warps that hold the output brings
+// eight rows, and eight neighbouring lanes move 128 bytes of a row at a time.
 //
 // fp8 dims are copied as they are, and widened in place.
 #pragma once
 
-#include "cuda/shared/tiles.cuh"
 #include "cuda/latent_wgmma/ring.cuh"
+#include "cuda/shared/tiles.cuh"
 
 constexpr int kFp8Panels = kFp8Dims / 64;
 // A key's fp8 dims and then its scales wait in its row of these panels. Widening runs through the

@@ -4,9 +4,9 @@
 // holds the dims that only keys have, if any, and once those are scored the step's weights.
 #pragma once
 
+#include "cuda/latent_wgmma/layout.cuh"
 #include "cuda/shared/entry.cuh"
 #include "cuda/shared/results.cuh"
-#include "cuda/latent_wgmma/layout.cuh"
 
 constexpr int kValueThreads = 2 * kGroupThreads;
 constexpr int kScorerBarrier = 1, kValueBarrier = 2;

@@ -1,9 +1,10 @@
-// The warpgroup of latent_wgmma/kernel.cu that turns keys into weights. The queries stay in its registers.
+// The warpgroup of latent_wgmma/kernel.cu that turns keys into weights. The queries stay in its
+// registers.
 #pragma once
 
-#include "cuda/shared/split_results.cuh"
 #include "cuda/latent_wgmma/ring.cuh"
 #include "cuda/latent_wgmma/softmax.cuh"
+#include "cuda/shared/split_results.cuh"
 
 // Causality needs no division: query i sees draft j if j <= i, so row r does if j * group <= r.
 DEVICE void mask(const Args& args, const Shared& shared, int step, int stage, unsigned thread,

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._runtime import wheels as _wheels
 from .._errors import XsplitError
+from .._runtime import wheels as _wheels
 from .._spec.version import VERSION
 from . import check, demo, explain, info
 

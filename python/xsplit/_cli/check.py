@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import torch
 
-from .._runtime import drivers as _drivers
-from .._planning import plan as _plan
-from .._problem.checks.tensors import indexed_device
 from .._errors import ArgumentError
 from .._gate import Case, Subject, all_cases
 from .._gate.subject import EVERY_POLICY, EVERY_SETTING
+from .._planning import plan as _plan
 from .._planning.choices import BACKENDS
+from .._problem.checks.tensors import indexed_device
 from .._problem.shapes import GqaShape
+from .._runtime import drivers as _drivers
 from .._spec.version import VERSION
 from .text import table
 

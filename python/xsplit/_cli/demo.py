@@ -7,9 +7,9 @@ from functools import partial
 import torch
 
 from .. import _api
-from .._runtime import drivers as _drivers
-from .._problem.checks.tensors import indexed_device
 from .._gate import Call, Dense, GateFailure, assert_close
+from .._problem.checks.tensors import indexed_device
+from .._runtime import drivers as _drivers
 from .._runtime.timing import call_microseconds, cold_layers
 from .._runtime.trace import trace
 from .text import table

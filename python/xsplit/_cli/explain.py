@@ -6,13 +6,13 @@ from collections import defaultdict
 
 import torch
 
-from .._problem.checks.scalars import MAX_KEYS, MAX_ROWS, integer
 from .._errors import ArgumentError
-from .._planning.explain import Explanation, explain
-from .._spec.formats import FP8_DTYPES, HALF_DTYPES, SPARSE_FORMATS, dtype_name
 from .._planning.choices import parse_rule, resolve_options
+from .._planning.explain import Explanation, explain
 from .._planning.policies import POLICIES
+from .._problem.checks.scalars import MAX_KEYS, MAX_ROWS, integer
 from .._problem.shapes import GqaShape, MlaShape, Shape, SparseShape
+from .._spec.formats import FP8_DTYPES, HALF_DTYPES, SPARSE_FORMATS, dtype_name
 from .._spec.targets import NAMED_DEVICES, DeviceFacts
 from .text import size, table
 

@@ -4,10 +4,12 @@ import argparse
 
 import torch
 
-from .._runtime import dispatch as _dispatch, drivers as _drivers, wheels as _wheels
 from .._errors import BackendError
 from .._planning.choices import resolve_options
 from .._problem.shapes import GqaShape, MlaShape, Shape, SparseShape
+from .._runtime import dispatch as _dispatch
+from .._runtime import drivers as _drivers
+from .._runtime import wheels as _wheels
 from .._spec.targets import target_for
 from .._spec.variants import wheel_backends
 from .._spec.version import VERSION

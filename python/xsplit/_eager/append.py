@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._problem.checks.tensors import INDEX_DTYPES, check_writable, optional, tensor
 from .._errors import ArgumentError
+from .._problem.checks.tensors import INDEX_DTYPES, check_writable, optional, tensor
 from .._spec.formats import FP8_DTYPES, QUERY_DTYPES
 from .latents import _scatter
 

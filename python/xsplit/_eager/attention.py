@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .latents import read_latents
-from .._problem.problem import Operands, Problem
 from .._planning.schedule import Extent, dense_extent
+from .._problem.problem import Operands, Problem
 from .._problem.shapes import SparseShape
+from .latents import read_latents
 
 
 @dataclass(frozen=True)

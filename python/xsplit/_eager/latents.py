@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._errors import ArgumentError
+from .._planning.choices import wants_value_checks
 from .._problem.checks.scalars import choice
 from .._problem.checks.sparse import check_latent_cache
 from .._problem.checks.tensors import INDEX_DTYPES, check_writable, tensor
-from .._errors import ArgumentError
 from .._spec.formats import LATENT_FP8, PACKED_FORMATS, QUERY_DTYPES, SPARSE_FORMATS
-from .._planning.choices import wants_value_checks
 
 _V4_RECORD_BYTES = 576
 _V4_SCALE_BYTES = 8

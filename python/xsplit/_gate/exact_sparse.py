@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._spec.formats import LATENT_FP8, PACKED_FORMATS, SPARSE_FORMATS
 from .._eager.latents import SparseKV, write_latents
+from .._spec.formats import LATENT_FP8, PACKED_FORMATS, SPARSE_FORMATS
 from .compare import assert_value, require
 from .exact_dense import expect, moved_far
 from .inputs import Call, Sparse, latent_cache

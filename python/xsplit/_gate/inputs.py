@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._problem import arguments as _operands
 from .. import reference
-from .._spec.formats import LATENT_KEY_DIM, PACKED_FORMATS
 from .._eager.latents import SparseKV, write_latents
-from .._problem.problem import Operands, Problem
-from .._planning.schedule import dense_extent
 from .._planning.rules import ceil_div
+from .._planning.schedule import dense_extent
+from .._problem import arguments as _operands
+from .._problem.problem import Operands, Problem
+from .._spec.formats import LATENT_KEY_DIM, PACKED_FORMATS
 from .compare import TOLERANCES, V32_TOLERANCE, Pair, Tolerance
 
 # Gives a request's q, keys or values from a grid of (positions, heads, dims), which broadcast.

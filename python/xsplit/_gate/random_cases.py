@@ -6,8 +6,8 @@ from itertools import cycle, product
 
 import torch
 
-from .._spec.formats import FP8_DTYPES, HALF_DTYPES, dtype_name
 from .._planning.rules import SplitConfig, StepTable
+from .._spec.formats import FP8_DTYPES, HALF_DTYPES, dtype_name
 from .inputs import Dense, Mla, Sparse, Spec
 from .subject import PORTABLE, Case, Cases, Subject
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import _api
+from .._eager.attention import Batch
 from .._planning import plan as _plan
 from .._planning.plan import Plan
 from .._planning.policies import POLICIES
-from .._eager.attention import Batch
 from .._runtime.trace import CallRecord, trace
 from .compare import GateFailure, Pair, assert_close, assert_same_bits, require
 from .inputs import Call

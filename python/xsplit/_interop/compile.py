@@ -11,17 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import call as _call, trace as _trace
 from .._eager import latents as _latents
+from .._errors import ArgumentTypeError, BackendError
+from .._planning.choices import NumSplits
+from .._planning.plan import Plan
+from .._planning.rules import SplitConfig, StepTable
 from .._problem.checks.dense import check_decode, check_mla_decode
 from .._problem.checks.scalars import boolean
 from .._problem.checks.sparse import check_sparse_decode
-from .._errors import ArgumentTypeError, BackendError
-from .._spec.formats import LATENT_VALUE_DIM
-from .._planning.choices import NumSplits
-from .._planning.plan import Plan
 from .._problem.problem import Operands
-from .._planning.rules import SplitConfig, StepTable
+from .._runtime import call as _call
+from .._runtime import trace as _trace
+from .._spec.formats import LATENT_VALUE_DIM
 
 # Each operator's checks, and the settings that follow the operands into them.
 _OPERATORS: dict[str, tuple[_call.Checker, str]] = {

@@ -3,8 +3,8 @@
 import os
 from typing import Any, NamedTuple
 
-from .._problem.checks.scalars import MAX_KEYS, MAX_SPLITS, choice, integer
 from .._errors import ArgumentError, ArgumentTypeError, XsplitError
+from .._problem.checks.scalars import MAX_KEYS, MAX_SPLITS, choice, integer
 from .policies import POLICIES
 from .rules import ChunkRule, SplitConfig, StepTable, parse_schedule
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
+from .._problem.problem import Problem
+from .._problem.shapes import Shape, SparseShape
 from .._runtime.backends.native import native_kernels
-from .grid import Launch
+from .._spec.targets import DeviceFacts, target_for
 from .choices import Options
+from .grid import Launch
 from .plan import Plan, launch_for
 from .policies import kernels_for, schedule_for
-from .._problem.problem import Problem
 from .schedule import Extent, Split, dense_extent, line_tiles
-from .._problem.shapes import Shape, SparseShape
-from .._spec.targets import DeviceFacts, target_for
 
 
 @dataclass(frozen=True)

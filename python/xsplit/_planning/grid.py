@@ -7,10 +7,10 @@ from math import prod
 from typing import NamedTuple, Self
 
 from .._problem.problem import Problem
-from .schedule import Extent, Split, line_tiles, live_teams, positional_chunk, split_batch
 from .._problem.shapes import Shape, group_size
 from .._spec.variants.variant import Variant
 from .rules import UNSPLIT, Balanced, Positional, Schedule, SplitConfig, ceil_div
+from .schedule import Extent, Split, line_tiles, live_teams, positional_chunk, split_batch
 
 # Ragged queries leave row tiles idle, so their teams may oversubscribe the GPU by this much.
 _RAGGED_OVERSUBSCRIPTION = 4

@@ -7,18 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import dispatch as _dispatch, drivers as _drivers
-from . import stored as _plan_json
-from .._runtime.backends.base import Backend
+from .._errors import ArgumentError, ArgumentTypeError, BackendError, CapacityError
 from .._problem.checks.scalars import MAX_KEYS, MAX_ROWS, choice, integer
 from .._problem.checks.tensors import ALIGNMENT, indexed_device
-from .._errors import ArgumentError, ArgumentTypeError, BackendError, CapacityError
-from .grid import Kernel, Launch, choose_kernel, lay_out, resident_teams, scratch_bound
-from .choices import BACKENDS, NumSplits, Options, chunk_rule, resolve_options
-from .policies import POLICIES, kernels_for, schedule_for
 from .._problem.problem import Problem
 from .._problem.shapes import Shape
+from .._runtime import dispatch as _dispatch
+from .._runtime import drivers as _drivers
+from .._runtime.backends.base import Backend
 from .._spec.targets import DeviceFacts
+from . import stored as _plan_json
+from .choices import BACKENDS, NumSplits, Options, chunk_rule, resolve_options
+from .grid import Kernel, Launch, choose_kernel, lay_out, resident_teams, scratch_bound
+from .policies import POLICIES, kernels_for, schedule_for
 from .rules import Schedule
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from .._problem.checks.scalars import MAX_SPLITS
-from .grid import Kernel, choose_kernel, resident_teams
 from .._problem.shapes import MlaShape, Shape, SparseShape, group_size
+from .grid import Kernel, choose_kernel, resident_teams
 from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 
 POLICIES = ("tuned", "pin", "per_token")

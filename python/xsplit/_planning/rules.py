@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
 
-from .._problem.checks.scalars import MAX_KEYS, MAX_SPLITS, integer
 from .._errors import ArgumentError, ArgumentTypeError
+from .._problem.checks.scalars import MAX_KEYS, MAX_SPLITS, integer
 from .._spec.abi import MAX_STEPS
 
 

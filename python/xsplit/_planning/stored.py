@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._problem.checks.scalars import MAX_KEYS, MAX_ROWS, choice, integer, number
 from .._errors import ArgumentError, ArgumentTypeError
-from .._spec.formats import dtype_name
-from .grid import Kernel
-from .choices import BACKENDS
-from .policies import POLICIES
+from .._problem.checks.scalars import MAX_KEYS, MAX_ROWS, choice, integer, number
 from .._problem.shapes import GqaShape, MlaShape, Shape, SparseShape
+from .._spec.formats import dtype_name
 from .._spec.targets import DeviceFacts
+from .choices import BACKENDS
+from .grid import Kernel
+from .policies import POLICIES
 from .rules import Balanced, Positional, SplitConfig, parse_schedule
 
 if TYPE_CHECKING:

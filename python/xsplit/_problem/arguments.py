@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from .._eager.latents import SparseKV
+from .._errors import ArgumentTypeError
 from .._runtime.call import Checker
 from .checks.dense import check_decode, check_mla_decode
 from .checks.sparse import check_sparse_decode
-from .._errors import ArgumentTypeError
-from .._eager.latents import SparseKV
 from .problem import Operands
 
 Sorted = tuple[Checker, Operands, tuple[Any, ...]]

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from .._spec import formats
-from .checks.scalars import choice, integer
 from .._errors import ArgumentError, ArgumentTypeError
+from .._spec import formats
 from .._spec.variants.variant import KernelKey
+from .checks.scalars import choice, integer
 
 
 def _check_dtype(name: str, dtype: Any, allowed: Sequence[torch.dtype]) -> None:

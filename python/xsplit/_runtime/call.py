@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._errors import ArgumentError
 from .._planning import plan as _plan
-from . import trace as _trace
+from .._planning.choices import environment_fingerprint, resolve_options, wants_value_checks
+from .._planning.plan import Plan
 from .._problem.checks.scalars import MAX_ROWS, boolean
 from .._problem.checks.tensors import check_writable, is_aligned, span_bytes, tensor
 from .._problem.checks.values import check_values
-from .._errors import ArgumentError
-from .._planning.choices import environment_fingerprint, resolve_options, wants_value_checks
-from .._planning.plan import Plan
 from .._problem.problem import Operands, Problem
+from . import trace as _trace
 from .call_cache import SignatureCache
 
 Result = Tensor | tuple[Tensor, Tensor]

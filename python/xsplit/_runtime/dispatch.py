@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from . import drivers as _drivers
-from .backends.base import Backend
-from .backends.native import NativeBackend
-from .backends.torch_split import TorchBackend
 from .._errors import BackendError, FallbackWarning
 from .._planning.grid import Kernel
 from .._problem.shapes import Shape
 from .._spec.targets import CPU, DeviceFacts
+from . import drivers as _drivers
+from .backends.base import Backend
+from .backends.native import NativeBackend
+from .backends.torch_split import TorchBackend
 
 
 def native_name(facts: DeviceFacts) -> str:

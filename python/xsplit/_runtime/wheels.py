@@ -6,11 +6,11 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
-from .drivers.base import Driver, Function
 from .._errors import BackendError
 from .._spec import manifest
 from .._spec.targets import TARGETS, Target, target_for
 from .._spec.variants import source_hash
+from .drivers.base import Driver, Function
 
 _stand_ins: dict[str, "Wheel"] = {}
 

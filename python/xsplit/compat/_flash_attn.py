@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from .. import _api
-from .._problem import arguments as _operands
+from .._eager import append as _append
+from .._errors import ArgumentError, ArgumentTypeError
+from .._interop.autograd import forbid_backward
 from .._planning import plan as _plan
+from .._planning.choices import resolve_options, wants_value_checks
+from .._problem import arguments as _operands
 from .._problem.checks.scalars import MAX_KEYS, MAX_ROWS, MAX_SPLITS, boolean, integer, number
 from .._problem.checks.tensors import INDEX_DTYPES, optional, tensor
 from .._problem.checks.values import check_values
-from .._errors import ArgumentError, ArgumentTypeError
 from .._spec.formats import FP8_DTYPES, QUERY_DTYPES
-from .._interop.autograd import forbid_backward
-from .._planning.choices import resolve_options, wants_value_checks
-from .._eager import append as _append
 from ._conventions import heads_first, refuse_unsupported, with_dense_rows
 
 _IDLE = {

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .. import _api
+from .._eager.latents import SparseKV
+from .._errors import ArgumentError
 from .._problem.checks.scalars import boolean
 from .._problem.checks.tensors import INDEX_DTYPES, optional, tensor
-from .._errors import ArgumentError
 from .._spec.formats import HALF_DTYPES, LATENT_FP8, LATENT_VALUE_DIM, PACKED_FORMATS, QUERY_DTYPES
-from .._eager.latents import SparseKV
 from ._conventions import heads_first, refuse_unsupported
 
 _FORMAT_OF_WIDTH = {packed.head_dim: name for name, packed in PACKED_FORMATS.items()}

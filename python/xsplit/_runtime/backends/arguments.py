@@ -7,13 +7,13 @@ from struct import Struct
 import torch
 from torch import Tensor
 
+from ..._planning.grid import Launch
+from ..._planning.rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 from ..._problem.checks.scalars import MAX_KEYS
 from ..._problem.checks.tensors import is_aligned
-from ..._planning.grid import Launch
 from ..._problem.problem import Operands, Problem
 from ..._problem.shapes import group_size
 from ..._spec import abi
-from ..._planning.rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 from .base import Runner
 
 assert tuple(field.name for field in abi.POINTERS) == (*Operands._fields, "out", "lse", "scratch")

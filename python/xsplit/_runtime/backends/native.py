@@ -5,17 +5,17 @@ from math import gcd
 
 from torch import Tensor
 
-from .. import wheels as _wheels
-from ..drivers.base import Driver, Launcher
 from ..._errors import BackendError
 from ..._planning.grid import MERGE_COLUMN_DIMS, Kernel, Launch
+from ..._planning.rules import ceil_div
 from ..._problem.problem import Operands, Problem
 from ..._problem.shapes import Shape, kernel_key
 from ..._spec import abi
 from ..._spec.targets import Target
-from ..._spec.variants.variant import MERGE
 from ..._spec.variants import variants
-from ..._planning.rules import ceil_div
+from ..._spec.variants.variant import MERGE
+from .. import wheels as _wheels
+from ..drivers.base import Driver, Launcher
 from .arguments import runner, scalar_fields
 from .base import Runner
 

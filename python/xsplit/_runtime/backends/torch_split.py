@@ -5,14 +5,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..._planning.grid import Kernel, Launch
-from ..._eager.merge import merge_states
-from ..._problem.problem import Operands, Problem
 from ..._eager.attention import Batch, Request, attend
+from ..._eager.merge import merge_states
+from ..._planning.grid import Kernel, Launch
+from ..._planning.rules import Balanced
 from ..._planning.schedule import Split, split_batch
+from ..._problem.problem import Operands, Problem
 from ..._problem.shapes import Shape
 from ..._spec.targets import CPU, DeviceFacts
-from ..._planning.rules import Balanced
 from .base import Runner
 
 _TILE = 64

@@ -11,18 +11,19 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from .. import drivers as _drivers, wheels as _wheels
-from ..drivers.base import Function, Launcher
 from ..._errors import BackendError
-from ..._spec.formats import HALF_DTYPES
 from ..._planning.grid import Kernel, Launch
+from ..._planning.rules import Balanced, ceil_div
 from ..._problem.problem import Operands, Problem
 from ..._problem.shapes import Shape, kernel_key
 from ..._spec import abi
-from ..._spec.variants import triton as table
+from ..._spec.formats import HALF_DTYPES
 from ..._spec.targets import CPU, TARGETS, DeviceFacts, Target
+from ..._spec.variants import triton as table
 from ..._spec.variants.variant import Variant
-from ..._planning.rules import Balanced, ceil_div
+from .. import drivers as _drivers
+from .. import wheels as _wheels
+from ..drivers.base import Function, Launcher
 from .arguments import runner, scalar_fields
 from .base import Runner
 

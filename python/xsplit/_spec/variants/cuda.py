@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .native_keys import FORMATS, FP8, HALVES, LATENT_KEYS
 from ..targets import KIB, Target
+from .native_keys import FORMATS, FP8, HALVES, LATENT_KEYS
 from .variant import MERGE, KernelKey, Variant
 
 _MOST_OUTPUTS = 4096  # rows times dims that one warp's registers hold

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import product
 
-from .native_keys import FORMATS, FP8, HALVES, LATENT_KEYS
 from ..targets import KIB, Target
+from .native_keys import FORMATS, FP8, HALVES, LATENT_KEYS
 from .variant import MERGE, KernelKey, Variant
 
 _THREADS = 256  # a wave on each of a CU's four SIMDs
