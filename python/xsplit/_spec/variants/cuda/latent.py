@@ -1,53 +1,15 @@
-"""The native kernels for NVIDIA GPUs."""
+"""The kernels of `mla_decode` and `sparse_decode`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..targets import KIB, Target
-from .native_keys import FORMATS, FP8, HALVES, LATENT_KEYS
-from .variant import MERGE, KernelKey, Variant
+from ...targets import Target
+from ..native_keys import FORMATS, HALVES, LATENT_KEYS
+from ..variant import KernelKey, Variant
+from .occupancy import blocks_per_sm
 
-_MOST_OUTPUTS = 4096  # rows times dims that one warp's registers hold
 _TILE_OUTPUT_BYTES, _TILE_WEIGHTS_BYTES = 2080, 9216  # the kernels assert these sizes
 _KEYS_OF_A_SPREAD_ROW = 10  # that take as long as writing one row of a tile's output and reading it
-
-
-def _blocks_per_sm(target: Target) -> int:
-    """Two where they fit, so that one block's loads cover the other's change of split."""
-    return 2 if target.sm_shared_bytes > 200 * KIB else 1
-
-
-def _decode_stages(target: Target, row_bytes: int) -> int:
-    if row_bytes <= 64:
-        return 4
-    # The widest rows leave a block two warps, which then need a longer ring.
-    return 3 if row_bytes == 512 and _blocks_per_sm(target) == 2 else 2
-
-
-def _decode(target: Target) -> Iterator[Variant]:
-    for cache, element in (HALVES | FP8).items():
-        # With an fp8 cache, q's dtype only matters outside the main loop.
-        dtypes = tuple(HALVES) if cache in FP8 else (cache,)
-        for dims in (64, 128, 256):
-            row_bytes = dims * (1 if cache in FP8 else 2)
-            warps = 2 if row_bytes == 512 else 4
-            stages = _decode_stages(target, row_bytes)
-            family = f"decode_{cache.removeprefix('float8_')}_d{dims}"
-            for rows in (8, 16, 32):
-                if rows * dims <= _MOST_OUTPUTS:
-                    yield Variant(
-                        f"{family}_r{rows}",
-                        "cuda",
-                        "decode/kernel.cu",
-                        threads=32 * warps,
-                        blocks_per_sm=_blocks_per_sm(target),
-                        defines={"CACHE": element, "DIMS": dims, "STAGES": stages},
-                        serves=tuple(KernelKey("decode", d, cache, dims, dims) for d in dtypes),
-                        rows=rows,
-                        tile=16 * warps,
-                        gap=2,
-                        family=family,
-                    )
 
 
 def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
@@ -60,14 +22,14 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
     }
     # Widening fp8 needs two blocks' warps. Otherwise one block leaves half as much to merge.
     packed = key.cache in FORMATS
-    stages = 3 if not packed and _blocks_per_sm(target) == 2 else 2
+    stages = 3 if not packed and blocks_per_sm(target) == 2 else 2
     for rows in (8, 16):
         yield Variant(
             f"{family}_r{rows}",
             "cuda",
             "latent_mma/kernel.cu",
             threads=256,
-            blocks_per_sm=_blocks_per_sm(target) if packed else 1,
+            blocks_per_sm=blocks_per_sm(target) if packed else 1,
             defines=defines | {"STAGES": stages, "STEP": 32},
             serves=(key,),
             rows=rows,
@@ -119,7 +81,7 @@ def _output_finisher(operator: str) -> Variant:
     )
 
 
-def _latent(target: Target) -> Iterator[Variant]:
+def variants(target: Target) -> Iterator[Variant]:
     finishers = {key.operator: _output_finisher(key.operator) for key in LATENT_KEYS}
     yield from finishers.values()
     for key in LATENT_KEYS:
@@ -136,11 +98,3 @@ def _latent(target: Target) -> Iterator[Variant]:
                 )
                 yield finisher
                 yield _folding(kernel, finisher, _TILE_WEIGHTS_BYTES, spread_cost=3.5)
-
-
-def variants(target: Target) -> Iterator[Variant]:
-    # A call takes the small merge if that holds all its blocks at once.
-    yield Variant(f"{MERGE}_small", "cuda", "merge/kernel.cu", 128, 4, {"GUESSES": 1})
-    yield Variant(MERGE, "cuda", "merge/kernel.cu", 128, 6, {"GUESSES": 0})
-    yield from _decode(target)
-    yield from _latent(target)

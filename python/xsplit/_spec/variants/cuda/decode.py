@@ -1,0 +1,43 @@
+"""The `mma.sync` kernels of `decode`."""
+
+from collections.abc import Iterator
+
+from ...targets import Target
+from ..native_keys import FP8, HALVES
+from ..variant import KernelKey, Variant
+from .occupancy import blocks_per_sm
+
+_MOST_OUTPUTS = 4096  # rows times dims that one warp's registers hold
+
+
+def _decode_stages(target: Target, row_bytes: int) -> int:
+    if row_bytes <= 64:
+        return 4
+    # The widest rows leave a block two warps, which then need a longer ring.
+    return 3 if row_bytes == 512 and blocks_per_sm(target) == 2 else 2
+
+
+def variants(target: Target) -> Iterator[Variant]:
+    for cache, element in (HALVES | FP8).items():
+        # With an fp8 cache, q's dtype only matters outside the main loop.
+        dtypes = tuple(HALVES) if cache in FP8 else (cache,)
+        for dims in (64, 128, 256):
+            row_bytes = dims * (1 if cache in FP8 else 2)
+            warps = 2 if row_bytes == 512 else 4
+            stages = _decode_stages(target, row_bytes)
+            family = f"decode_{cache.removeprefix('float8_')}_d{dims}"
+            for rows in (8, 16, 32):
+                if rows * dims <= _MOST_OUTPUTS:
+                    yield Variant(
+                        f"{family}_r{rows}",
+                        "cuda",
+                        "decode/kernel.cu",
+                        threads=32 * warps,
+                        blocks_per_sm=blocks_per_sm(target),
+                        defines={"CACHE": element, "DIMS": dims, "STAGES": stages},
+                        serves=tuple(KernelKey("decode", d, cache, dims, dims) for d in dtypes),
+                        rows=rows,
+                        tile=16 * warps,
+                        gap=2,
+                        family=family,
+                    )
