@@ -14,7 +14,7 @@ from .._planning import plan as _plan
 from .._planning.plan import Plan
 from .._planning.policies import POLICIES
 from .._runtime.trace import CallRecord, trace
-from .compare import GateFailure, Pair, assert_close, assert_same_bits, require
+from .compare import GateFailure, Pair, Tolerance, assert_close, assert_same_bits, require
 from .inputs import Call
 
 Setting = dict[str, Any]
@@ -40,6 +40,11 @@ class Subject:
     backend: str
     device: torch.device
     settings: tuple[Setting, ...] = EVERY_SETTING  # each exact and random case runs under all
+
+    def briefly(self) -> "Subject":
+        """Under fewer forced split counts, for cases that are many and not about splitting."""
+        kept = (s for s in self.settings if s.get("num_splits") not in (2, 256))
+        return replace(self, settings=tuple(kept))
 
     def plan(
         self, call: Call, max_rows: int | None = None, crowded: bool = False, **setting: Any
@@ -118,11 +123,11 @@ class Subject:
             except GateFailure as failure:
                 raise GateFailure(f"with {setting}: {failure}") from failure
 
-    def against_reference(self, call: Call) -> float:
+    def against_reference(self, call: Call, tolerance: Tolerance | None = None) -> float:
         """The largest relative error under any setting."""
-        want, errors = call.reference(), []
+        want, bounds, errors = call.reference(), tolerance or call.tolerance, []
         self.under_each_setting(
-            call, lambda got: errors.append(assert_close(got.pair, want, call.tolerance))
+            call, lambda got: errors.append(assert_close(got.pair, want, bounds))
         )
         return max(errors)
 
@@ -141,7 +146,7 @@ class Case:
         if self.needs_gpu and subject.device.type != "cuda":
             return "needs a GPU"
         if self.needs_gpu and subject.backend == "torch":
-            return "the torch backend synchronises"
+            return "only for compiled kernels"
         return None
 
 
