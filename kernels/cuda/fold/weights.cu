@@ -140,7 +140,7 @@ DEVICE void write_rows(const Args& args, const SpreadSplit& spread, const RowTil
   }
   if (own_row(odd) >= rows.live_rows(args, spread.request)) return;
   const int dim = first_dim() + threadIdx.x / kGroupThreads * kGroupDims + lane_id() % 4 / 2 * 4;
-  const Normaliser normaliser(end.x, end.y);
+  const Normaliser normaliser(unit_score(end.x), end.y);
   RowOutlet(args, spread.split, rows.row(args, spread.request, own_row(odd)), 0)
       .writer(args, spread.split, normaliser.lse2, dim == 0)
       .write([&](auto store) {

@@ -107,7 +107,7 @@ struct Softmax {
     const float rescale = fast_exp2(top - new_top);
     top = new_top;
 #pragma unroll
-    for (float& score : s) score = fast_exp2(score - top);
+    for (float& score : s) score = weight_of(score, top);
     sum = fmaf(sum, rescale, (s[0] + s[1]) + (s[2] + s[3]));
     *reinterpret_cast<float4*>(shared.weights + r * kWeightPitch + first) = {s[0], s[1], s[2],
                                                                              s[3]};
@@ -120,7 +120,7 @@ struct Softmax {
     for (int reach = 1; reach < kRowThreads; reach *= 2) {
       sum += __shfl_xor_sync(kAllLanes, sum, reach);
     }
-    const float2 end = {top, sum};
+    const float2 end = {unit_score(top), sum};
     *this = {};
     return end;
   }

@@ -62,7 +62,7 @@ class Queries {
 // Writes the row's lse.
 DEVICE RowEnd end_row(const Args& args, const Walk<kSparse>& walk, int r, float2 top_and_sum) {
   const RowOutlet outlet(args, walk.split, walk.rows.row(args, walk.request, r), 0);
-  const Normaliser normaliser(top_and_sum.x, top_and_sum.y);
+  const Normaliser normaliser(unit_score(top_and_sum.x), top_and_sum.y);
   return {outlet.writer(args, walk.split, normaliser.lse2, true), normaliser.factor};
 }
 

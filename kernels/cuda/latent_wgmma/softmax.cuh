@@ -38,7 +38,7 @@ DEVICE float2 store_weights(const Scores& scores, float2 tops, uint32_t panel, u
   float sums[2] = {};
   const auto pair = [&](int i) {
     const float top = i % 2 ? tops.y : tops.x;
-    const float low = fast_exp2(scores[2 * i] - top), high = fast_exp2(scores[2 * i + 1] - top);
+    const float low = weight_of(scores[2 * i], top), high = weight_of(scores[2 * i + 1], top);
     sums[i % 2] = i < 2 ? low + high : sums[i % 2] + (low + high);
     return pack<kWide>(low, high);
   };
@@ -76,7 +76,8 @@ class RunningSoftmax {
   DEVICE float2 top_and_sum() const { return {top(), sum_of_row(sum_of_neighbours(sums_))}; }
 
  private:
-  static constexpr int kSlack = 6;
+  // float16 has less than one power of two left above 2^kWeightExponent.
+  static constexpr float kSlack = kWide == Element::kFloat16 ? 0.875f : 6;
 
   DEVICE float top() const { return lane_id() % 2 ? tops_.y : tops_.x; }
 

@@ -20,6 +20,17 @@ DEVICE int steps_of(const Request& request, const Split& split) {
              ceil_div(request.end, kStep) - split.first_tile * kTileSteps);
 }
 
+// float16 weights are 2^15 times their worth. Beside an attention sink they would underflow.
+constexpr int kWeightExponent = kWide == Element::kFloat16 ? 15 : 0;
+
+DEVICE float weight_of(float score, float running_max) {
+  const float excess = score - running_max;
+  return fast_exp2(kWeightExponent ? excess + kWeightExponent : excess);
+}
+
+// The score whose weight_of() is 1.
+DEVICE float unit_score(float running_max) { return running_max - kWeightExponent; }
+
 // A token's record: kFp8Dims bytes, then for "v32" four multipliers, then the 16-bit dims.
 constexpr int kFp8Dims = kFormat == Format::kV4 ? 448 : kFormat == Format::kV32 ? 512 : 0;
 constexpr int kWideOffset = kFp8Dims + (kFormat == Format::kV32 ? 16 : 0);
