@@ -29,10 +29,10 @@ class FakeDriver:
         self.loaded.append(image)
         return image
 
-    def bind(self, function, grid):
+    def bind(self, function, grid, scalars):
         return function
 
-    def submit(self, launchers, arguments):
+    def submit(self, launchers, pointers):
         self.launched += launchers
 
 

@@ -3,6 +3,7 @@
 import struct
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,8 +20,7 @@ _LAYOUT = "<" + "".join(f"{field.length}{field.code}" for field in FIELDS)
 _RUNNING = threading.Lock()  # the interpreter keeps its state in globals
 
 
-def submit(launchers: Sequence[tuple[Variant, tuple[int, int]]], arguments: bytes) -> None:
-    """As `Driver.submit`, where a launcher is a variant and its grid."""
+def _typed(arguments: bytes) -> Any:
     values = iter(struct.unpack_from(_LAYOUT, arguments))
 
     def typed(field: abi.Field) -> tl.tensor:
@@ -28,8 +28,12 @@ def submit(launchers: Sequence[tuple[Variant, tuple[int, int]]], arguments: byte
         dtype = tl.str_to_ty(TYPES[field.code], None)
         return tl.tensor(TensorHandle(np.array([next(values)], field.code), dtype), dtype)
 
-    args = for_each_field(typed)
+    return for_each_field(typed)
+
+
+def submit(launchers: Sequence[tuple[Variant, tuple[int, int], bytes]], pointers: bytes) -> None:
+    """As `Driver.submit`, where a launcher is a variant, its grid and its scalars."""
     # Lanes that are masked off may compute anything.
     with _RUNNING, np.errstate(all="ignore"):
-        for variant, grid in launchers:
-            KERNELS[variant.source][grid](args, constants_of(variant))
+        for variant, grid, scalars in launchers:
+            KERNELS[variant.source][grid](_typed(pointers + scalars), constants_of(variant))

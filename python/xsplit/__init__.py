@@ -11,9 +11,10 @@ from ._errors import (
     FallbackWarning,
     XsplitError,
 )
-from ._planning.plan import Plan, plan
+from ._planning.plan import Plan
 from ._planning.rules import SplitConfig, StepTable
 from ._problem.shapes import GqaShape, MlaShape, SparseShape
+from ._runtime.plans import plan
 from ._runtime.trace import CallRecord, trace
 from ._spec.version import VERSION as __version__
 

@@ -8,11 +8,12 @@ import torch
 from xsplit._eager import attention as _requests
 from xsplit._gate import GateFailure, Mla, Subject, all_cases
 from xsplit._gate.subject import EVERY_POLICY
+from xsplit._planning import launch
 from xsplit._planning.rules import UNSPLIT
 from xsplit._planning.schedule import split_batch
 from xsplit._runtime import dispatch as _dispatch
 from xsplit._runtime import drivers as _drivers
-from xsplit._runtime.backends import native, torch_split
+from xsplit._runtime.backends import torch_split
 
 CASES = {case.name: case for case in all_cases()}
 ON_CPU = Subject("torch", torch.device("cpu"))
@@ -137,12 +138,12 @@ def test_planted_fault_is_caught(plant, name, complaint, monkeypatch):
     ids=["window off by one", "dropped split"],
 )
 def test_fault_planted_in_a_kernel_is_caught(field, change, name, monkeypatch, fresh_dispatch):
-    fields = native.scalar_fields
+    fields = launch.scalar_fields
 
     def faulty(*arguments):
         found = dict(fields(*arguments))
         return found | {field: found[field] + change}
 
-    monkeypatch.setattr(native, "scalar_fields", faulty)
+    monkeypatch.setattr(launch, "scalar_fields", faulty)
     with pytest.raises(GateFailure):
         CASES[name].run(on_gpu())

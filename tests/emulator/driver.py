@@ -37,14 +37,14 @@ class EmulatedDriver:
             raise Fault(f"{entry} needs more LDS than {self.facts.arch} has")
         return program
 
-    def bind(self, function, grid):
-        return function, grid
+    def bind(self, function, grid, scalars):
+        return function, grid, scalars
 
-    def submit(self, launchers, arguments):
-        for (program, threads, shared_bytes, _), grid in launchers:
+    def submit(self, launchers, pointers):
+        for (program, threads, shared_bytes, _), grid, scalars in launchers:
             self.launched.append(program)
             self.substitutes.get(program, program).run(
-                grid, threads, shared_bytes, arguments, self._regions
+                grid, threads, shared_bytes, pointers + scalars, self._regions
             )
 
     def watching(self, prepare):

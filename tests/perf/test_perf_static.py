@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from perf import static
-from xsplit._planning import explain as _explain
+from xsplit._planning import plan
 from xsplit._planning.rules import UNSPLIT
 from xsplit._spec.targets import TARGETS
 from xsplit_build import ROOT
@@ -45,7 +45,7 @@ def test_a_kernel_without_stored_values_fails():
 @pytest.mark.slow
 def test_a_planner_that_stops_splitting_loses_balance(monkeypatch):
     before = static.balance_figures()
-    monkeypatch.setattr(_explain, "schedule_for", lambda *_: UNSPLIT)
+    monkeypatch.setattr(plan, "schedule_for", lambda *_: UNSPLIT)
     lines = static.regressions(static.balance_figures(), before)
     assert sum("llama8-one-long: balance" in line for line in lines) == len(before)
 

@@ -10,8 +10,7 @@ import torch
 import xsplit
 from xsplit._gate import Dense
 from xsplit._planning import stored as _plan_json
-from xsplit._runtime.backends.native import native_kernels
-from xsplit._spec.targets import target_for
+from xsplit._planning.kernels import split_kernels
 
 SHAPE = xsplit.GqaShape(8, 2, 128, torch.bfloat16)
 ARGUMENTS = Dense((1000, 24), q_len=2).build(torch.device("cpu")).arguments
@@ -112,7 +111,7 @@ def test_stored_plans_open_whole():
 
 def test_a_version_1_plan_keeps_its_kernels_where_new_plans_fold():
     stored = xsplit.Plan.from_json((STORED[0].parent / "v1-mla-pin.json").read_text())
-    have = native_kernels(target_for(stored.device.arch), stored.shape, stored.device.sm_count)
+    have = split_kernels("cuda", stored.device, stored.shape)
     assert set(stored.kernels) < set(have) and not any(k.folds for k in stored.kernels)
     assert _plan_json.difference(stored) is None
 

@@ -11,6 +11,7 @@ from xsplit._gate import Dense, Mla, Sparse, Subject
 from xsplit._planning.choices import Options
 from xsplit._planning.explain import explain
 from xsplit._planning.grid import lay_out
+from xsplit._planning.kernels import target_of
 from xsplit._planning.rules import Balanced, Positional, parse_schedule
 from xsplit._planning.schedule import Extent, split_batch
 from xsplit._problem.problem import Problem
@@ -107,7 +108,7 @@ def test_a_plan_has_scratch_for_any_call_that_fits(
         problem = Problem(
             shape, torch.device("cpu"), batch, batch * q_len, q_len, keys, ragged=ragged
         )
-        launch = lay_out(problem, plan.kernels, kernel, plan.schedule)
+        launch = lay_out(problem, plan.kernels, kernel, plan.schedule, target_of(facts).costs)
         assert launch.scratch.size <= plan.scratch_bytes
         if launch.split_limit > 1:
             last = (problem.tokens - 1) * launch.token_slots + (
@@ -144,7 +145,7 @@ def test_a_share_of_many_short_requests_has_fewer_tiles():
     [(1, 128, True), (32, 128, False), (64, 640, True), (384, 640, False)],
 )
 def test_tuned_splits_only_where_that_repays_the_merge(rows, keys, splits):
-    assert explain(H100, SHAPES[3], TUNED, [keys] * rows).launch.merges == splits
+    assert explain(H100, SHAPES[3], TUNED, [keys] * rows).launch.layout.merges == splits
 
 
 @pytest.mark.parametrize("shape", [MLA_16, MLA_128], ids=["h16", "h128"])
@@ -157,19 +158,22 @@ def test_pin_spreads_a_lone_request_but_not_a_full_batch(shape):
 
 def test_pin_leaves_no_partial_result_for_short_lists_in_a_full_batch():
     one, many = (explain(H100, SHAPES[3], PIN, [128] * rows, extra=512) for rows in (1, 768))
-    assert one.spread_tiles == 20 and not one.launch.merges
+    assert one.spread_tiles == 20 and not one.launch.layout.merges
     assert many.launch.scratch.size == 0
-    assert one.launch.kernel.family == many.launch.kernel.family
+    assert one.launch.layout.kernel.family == many.launch.layout.kernel.family
 
 
 def test_only_an_invariant_policys_own_rule_folds():
     forced = Options("pin", SplitConfig(1, 4), None)
-    folds = [explain(H100, MLA_16, how, [9000]).launch.kernel.folds for how in (PIN, TUNED, forced)]
+    folds = [
+        explain(H100, MLA_16, how, [9000]).launch.layout.kernel.folds
+        for how in (PIN, TUNED, forced)
+    ]
     assert folds == [True, False, False]
 
 
 def test_an_idle_gpu_takes_the_shorter_latent_kernel():
-    rows = [explain(H100, SHAPES[3], TUNED, [640] * n).launch.kernel.rows for n in (1, 768)]
+    rows = [explain(H100, SHAPES[3], TUNED, [640] * n).launch.layout.kernel.rows for n in (1, 768)]
     assert rows == [8, 16]
 
 
@@ -182,9 +186,9 @@ def test_tuned_scratch_does_not_grow_with_the_context():
 
 def test_a_short_window_is_unsplit_and_a_long_one_reads_only_itself():
     short, long = (explain(H100, LLAMA, TUNED, [100000], window=w) for w in (128, 4096))
-    assert not short.launch.merges
+    assert not short.launch.layout.merges
     assert len(long.splits[0]) > 1
-    assert sum(long.tiles_by_team.values()) * long.launch.kernel.tile < 4096 + 256
+    assert sum(long.tiles_by_team.values()) * long.launch.layout.kernel.tile < 4096 + 256
 
 
 @pytest.mark.gpu
@@ -214,6 +218,6 @@ def test_explain_gives_the_splits_that_the_kernel_makes(spec, policy):
         problem.max_keys,
     )
     _, record = Subject(told.plan.backend, device).launch(call, policy=policy)
-    assert (record.kernel, record.grid) == (told.launch.kernel.name, told.launch.grid)
+    assert (record.kernel, record.grid) == (told.launch.layout.kernel.name, told.launch.layout.grid)
     assert record.splits() == [len(own) for own in told.splits for _ in range(problem.max_q_len)]
     assert max(record.splits()) > 1 or told.spread_tiles

@@ -15,11 +15,11 @@ import torch
 from .._errors import ArgumentError
 from .._gate import Case, Subject, all_cases
 from .._gate.subject import EVERY_POLICY, EVERY_SETTING
-from .._planning import plan as _plan
 from .._planning.choices import BACKENDS
 from .._problem.checks.tensors import indexed_device
 from .._problem.shapes import GqaShape
 from .._runtime import drivers as _drivers
+from .._runtime import plans
 from .._spec.version import VERSION
 from .text import table
 
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
     if pinned := [name for name in _PINS if os.environ.get(name)]:
         raise ArgumentError(f"the gate sets its own options; unset {' and '.join(pinned)}")
     common = GqaShape(8, 2, 128, torch.bfloat16)
-    backend = _plan.plan(common, max_rows=1, device=device, backend=args.backend).backend
+    backend = plans.plan(common, max_rows=1, device=device, backend=args.backend).backend
     if device.type == "cuda":
         torch.cuda.set_device(device)
     subject = Subject(backend, device, EVERY_POLICY if args.quick else EVERY_SETTING)

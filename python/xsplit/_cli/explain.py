@@ -112,22 +112,27 @@ def run(args: argparse.Namespace) -> int:
         optional("max_seq_len", max(1, *lens), MAX_KEYS),
         optional("extra", 0, MAX_KEYS) or 0,
     )
-    launch, kernel = found.launch, found.launch.kernel
+    layout, kernel = found.launch.layout, found.launch.layout.kernel
     per_sm = (
         f"{found.live_blocks / facts.sm_count:.2f} ({kernel.blocks // facts.sm_count} fit at once)"
     )
     tiling = f"{kernel.rows} rows, tiles of {kernel.tile} keys"
-    grid = f"{launch.grid[0]} blocks a team x {launch.teams} teams"
+    grid = f"{layout.grid[0]} blocks a team x {layout.teams} teams"
     lines = {
         "device": f"{facts.name} ({facts.arch}, {facts.sm_count} SMs)",
         "kernel": f"{found.plan.backend}/{kernel.name} ({tiling})",
-        "schedule": f"{launch.schedule.label} (policy {found.plan.policy})",
+        "schedule": f"{layout.schedule.label} (policy {found.plan.policy})",
         "grid": f"{grid}; {found.live_blocks} have work",
         "blocks per SM": per_sm,
         "load balance": f"{found.balance:.0%} (mean work over the busiest block's)",
-        "merge": "a second kernel" if launch.merges else "none",
-        "scratch": size(launch.scratch.size),
+        "merge": "a second kernel" if layout.merges else "none",
+        "scratch": size(found.launch.scratch.size),
+        "launches": ", ".join(
+            f"{s.kernel} ({s.grid[0]} x {s.grid[1]})" for s in found.launch.steps
+        ),
     }
+    if found.passed_over:
+        lines["backend"] = f"Triton serves this, since {found.passed_over}"
     if kernel.folds:
         spread = f"{found.spread_tiles} over the teams, and added up by another kernel"
         lines["spread tiles"] = spread if found.spread_tiles else "none"

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from .. import _api
 from .._eager.attention import Batch
-from .._planning import plan as _plan
-from .._planning.plan import Plan
+from .._planning.plan import Plan, layout_for
 from .._planning.policies import POLICIES
+from .._runtime import plans
 from .._runtime.trace import CallRecord, trace
 from .compare import GateFailure, Pair, Tolerance, assert_close, assert_same_bits, require
 from .inputs import Call
@@ -54,7 +54,7 @@ class Subject:
         A `crowded` one runs as it would in a full batch: on the tall kernel, and never spread.
         """
         problem, _ = call.checked()
-        made = _plan.plan(
+        made = plans.plan(
             problem.shape,
             max_rows=max_rows or max(1, problem.tokens),
             max_seq_len=max(1, problem.max_keys + problem.max_extra_keys),
@@ -88,7 +88,7 @@ class Subject:
         require(fences.isnan().all(), "bytes around out were overwritten")
 
         launch, requests = (
-            _plan.launch_for(plan, problem),
+            layout_for(plan, problem),
             Batch(problem, given, out.dtype).requests,
         )
         extents = [request.extent for request in requests]

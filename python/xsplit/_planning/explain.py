@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
-from .._problem.problem import Problem
+from .._errors import BackendError
+from .._problem.checks.scalars import MAX_ROWS, integer
+from .._problem.problem import Operands, Problem
 from .._problem.shapes import Shape, SparseShape
-from .._runtime.backends.native import native_kernels
-from .._spec.targets import DeviceFacts, target_for
+from .._spec.targets import DeviceFacts
 from .choices import Options
-from .grid import Launch
-from .plan import Plan, launch_for
-from .policies import kernels_for, schedule_for
+from .kernels import split_kernels, target_of
+from .launch import Launch, launch_for
+from .plan import Plan, make_plan
 from .schedule import Extent, Split, dense_extent, line_tiles
 
 
@@ -23,11 +24,12 @@ class Explanation:
     launch: Launch
     splits: list[list[Split]]  # of each request
     spread_tiles: int  # the length of the line if it is spread, else 0
+    passed_over: str  # why the native backend does not serve, if it does not
 
     @property
     def tiles_by_team(self) -> Counter[int]:
         if line := self.spread_tiles:
-            teams = min(line, self.launch.teams)
+            teams = min(line, self.launch.layout.teams)
             return Counter({t: (t + 1) * line // teams - t * line // teams for t in range(teams)})
         tiles: Counter[int] = Counter()
         for split in (split for own in self.splits for split in own):
@@ -36,13 +38,15 @@ class Explanation:
 
     @property
     def live_blocks(self) -> int:
-        return len(self.tiles_by_team) * self.launch.grid[0]
+        return len(self.tiles_by_team) * self.launch.layout.grid[0]
 
     @property
     def balance(self) -> float:
         """The mean work of the blocks that run at once, over the busiest block's. 1 is even."""
         tiles = self.tiles_by_team.values()
-        at_once = min(len(tiles), max(1, self.launch.kernel.blocks // self.launch.grid[0]))
+        at_once = min(
+            len(tiles), max(1, self.launch.layout.kernel.blocks // self.launch.layout.grid[0])
+        )
         return min(1.0, sum(tiles) / at_once / max(tiles))
 
 
@@ -57,15 +61,19 @@ def explain(
     extra: int = 0,
 ) -> Explanation:
     """`max_keys` is what the table or the main list addresses; by default the longest request."""
-    target = target_for(facts.arch)
-    assert target is not None
-    kernels = kernels_for(
-        options.policy, options.rule, native_kernels(target, shape, facts.sm_count)
-    )
-    schedule = options.rule or schedule_for(options.policy, shape, kernels)
-    rows, max_keys = len(lens) * q_len, max_keys or max(1, *lens)
-    plan = Plan(
-        shape, facts, target.backend, options.policy, schedule, kernels, rows, max_keys + extra
+    target = target_of(facts)
+    try:
+        backend, kernels, passed_over = (
+            target.backend,
+            split_kernels(target.backend, facts, shape),
+            "",
+        )
+    except BackendError as why:
+        backend, kernels, passed_over = "triton", split_kernels("triton", facts, shape), str(why)
+    rows = integer("the number of query tokens", len(lens) * q_len, 1, MAX_ROWS)
+    max_keys = max_keys or max(1, *lens)
+    plan = make_plan(
+        shape, facts, backend, options.policy, options.rule, rows, max_keys + extra, kernels
     )
     sparse = isinstance(shape, SparseShape)
     problem = Problem(
@@ -79,7 +87,10 @@ def explain(
         lengths_known=sparse and set(lens) == {max_keys},
         window=window,
     )
-    launch = launch_for(plan, problem)
+    # Strides reach only the steps' scalars, so any aligned tensor can stand in.
+    blank = torch.empty(1, 1, 1, shape.head_dim, dtype=shape.dtype, device=problem.device)
+    launch = launch_for(plan, target, problem, Operands(blank, blank), blank)
+    layout = launch.layout
     extents = [Extent(0, n, extra) if sparse else dense_extent(n, q_len, 0, window) for n in lens]
-    spread_tiles = line_tiles(extents, launch.kernel.tile) if launch.spreads(extents) else 0
-    return Explanation(plan, launch, launch.splits_of(extents), spread_tiles)
+    spread_tiles = line_tiles(extents, layout.kernel.tile) if layout.spreads(extents) else 0
+    return Explanation(plan, launch, layout.splits_of(extents), spread_tiles, passed_over)

@@ -7,20 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import ArgumentError, ArgumentTypeError, BackendError, CapacityError
-from .._problem.checks.scalars import MAX_KEYS, MAX_ROWS, choice, integer
-from .._problem.checks.tensors import ALIGNMENT, indexed_device
+from .._errors import ArgumentError, ArgumentTypeError, CapacityError
+from .._problem.checks.scalars import MAX_KEYS, choice
+from .._problem.checks.tensors import ALIGNMENT
 from .._problem.problem import Problem
 from .._problem.shapes import Shape
-from .._runtime import dispatch as _dispatch
-from .._runtime import drivers as _drivers
-from .._runtime.backends.base import Backend
 from .._spec.targets import DeviceFacts
-from . import stored as _plan_json
-from .choices import BACKENDS, NumSplits, Options, chunk_rule, resolve_options
-from .grid import Kernel, Launch, choose_kernel, lay_out, resident_teams, scratch_bound
+from . import stored
+from .choices import BACKENDS, chunk_rule
+from .grid import Layout, lay_out
+from .kernels import Kernel, choose_kernel, resident_teams, row_tiles, target_of
 from .policies import POLICIES, kernels_for, schedule_for
-from .rules import Schedule
+from .rules import ChunkRule, Schedule
+from .scratch import scratch_bound
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,8 @@ class Plan:
     @cached_property
     def scratch_bytes(self) -> int:
         """The most scratch that any call on this plan uses."""
-        keys = self.max_seq_len or MAX_KEYS
-        return scratch_bound(self.shape, self.kernels, self.schedule, self.max_rows, keys)
+        keys, costs = self.max_seq_len or MAX_KEYS, target_of(self.device).costs
+        return scratch_bound(self.shape, self.kernels, self.schedule, self.max_rows, keys, costs)
 
     @property
     def kernel(self) -> str:
@@ -67,8 +66,8 @@ class Plan:
     def grid(self) -> tuple[int, int]:
         """The blocks of a team, and the teams that fill the device, at one query a request."""
         kernel = self._kernel_for(1)
-        row_tiles = -(-self.shape.q_heads // (self.shape.kv_heads * kernel.rows))
-        return self.shape.kv_heads * row_tiles, resident_teams(kernel, self.shape)
+        blocks = self.shape.kv_heads * row_tiles(kernel, self.shape)
+        return blocks, resident_teams(kernel, self.shape)
 
     def with_scratch(self, scratch: Tensor | None) -> "Plan":
         """This plan on a caller's buffer. Calls on the result must not overlap."""
@@ -78,61 +77,34 @@ class Plan:
 
     def to_json(self) -> str:
         """The record, without the scratch buffer."""
-        return self._json or _plan_json.dump(self)
+        return self._json or stored.dump(self)
 
     @classmethod
     def from_json(cls, text: str) -> "Plan":
         """Opens on any machine. A call raises if it would not run as the record says."""
-        return _plan_json.load(cls, text)
+        return stored.load(cls, text)
 
     def _kernel_for(self, q_len: int) -> Kernel:
         return choose_kernel(self.kernels, self.shape, q_len, invariant=self.policy != "tuned")
 
 
-def resolve(
-    shape: Shape, device: torch.device, options: Options, max_rows: int, max_seq_len: int | None
-) -> Plan:
-    backend, kernels, passed_over = _dispatch.choose(shape, device, options.backend)
-    _dispatch.warn_once(backend.name, passed_over)
-    kernels = kernels_for(options.policy, options.rule, kernels)
-    schedule = options.rule or schedule_for(options.policy, shape, kernels)
-    facts = _drivers.facts_for(device)
-    return Plan(
-        shape, facts, backend.name, options.policy, schedule, kernels, max_rows, max_seq_len
-    )
-
-
-def plan(
+def make_plan(
     shape: Shape,
-    *,
+    device: DeviceFacts,
+    backend: str,
+    policy: str,
+    rule: ChunkRule | None,
     max_rows: int,
-    max_seq_len: int | None = None,
-    device: torch.device | str | int | None = None,
-    policy: str | None = None,
-    num_splits: NumSplits | None = None,
-    backend: str | None = None,
-    scratch: Tensor | None = None,
+    max_seq_len: int | None,
+    kernels: tuple[Kernel, ...],
 ) -> Plan:
-    """Resolve how calls of `shape` run, for up to `max_rows` query tokens a call.
-
-    An engine passes `max_rows = max_seqs * (1 + draft_tokens)`. `max_seq_len` bounds what a block
-    table may address. `device` defaults to that of `scratch`, else the current GPU, else the CPU.
-    """
-    if not isinstance(shape, Shape):
-        raise ArgumentTypeError(f"shape must be a GqaShape, MlaShape or SparseShape, got {shape!r}")
-    max_rows = integer("max_rows", max_rows, 1, MAX_ROWS)
-    if max_seq_len is not None:
-        max_seq_len = integer("max_seq_len", max_seq_len, 1, MAX_KEYS)
-    if device is None and isinstance(scratch, Tensor):
-        device = scratch.device
-    where = indexed_device(device)
-    options = resolve_options(policy, num_splits, backend)
-    made = resolve(shape, where, options, max_rows, max_seq_len).with_scratch(scratch)
-    _check_scratch_device(made, where)
-    return made
+    """This release's tuning for what the user chose, from all of the backend's `kernels`."""
+    kernels = kernels_for(policy, rule, kernels)
+    schedule = rule or schedule_for(policy, shape, kernels)
+    return Plan(shape, device, backend, policy, schedule, kernels, max_rows, max_seq_len)
 
 
-def _check_scratch_device(plan: Plan, device: torch.device) -> None:
+def check_scratch_device(plan: Plan, device: torch.device) -> None:
     if plan.scratch is not None and plan.scratch.device != device:
         raise ArgumentError(f"scratch is on {plan.scratch.device}; it must be on {device}")
 
@@ -150,7 +122,7 @@ def check_options(plan: Any, policy: Any, num_splits: Any, backend: Any) -> None
             raise ArgumentError(f"{name}={asked!r} contradicts the plan, which has {planned!r}")
 
 
-def _check_fits(plan: Plan, problem: Problem) -> None:
+def check_fits(plan: Plan, problem: Problem) -> None:
     if problem.shape != plan.shape:
         raise ArgumentError(f"plan is for {plan.shape}, but this call has {problem.shape}")
     if problem.tokens > plan.max_rows:
@@ -164,25 +136,9 @@ def _check_fits(plan: Plan, problem: Problem) -> None:
             f"this call can address {keys} tokens a request, but the plan has max_seq_len="
             f"{plan.max_seq_len}; plan with max_seq_len={keys} or more, or without one"
         )
-    _check_scratch_device(plan, problem.device)
+    check_scratch_device(plan, problem.device)
 
 
-def launch_for(plan: Plan, problem: Problem) -> Launch:
-    return lay_out(problem, plan.kernels, plan._kernel_for(problem.max_q_len), plan.schedule)
-
-
-def replay(plan: Plan, problem: Problem) -> Backend:
-    """The backend that a plan names, once it is certain to run `problem` as recorded."""
-    _check_fits(plan, problem)
-    facts = _drivers.facts_for(problem.device)
-    if facts != plan.device:
-        raise ArgumentError(f"plan is for {plan.device}, but the tensors are on {facts}")
-    backend, kernels, _ = _dispatch.choose(plan.shape, problem.device, plan.backend)
-    if missing := [kernel for kernel in plan.kernels if kernel not in kernels]:
-        raise BackendError(
-            f"the plan records {missing[0]}, which backend {plan.backend!r} does not have here; "
-            "make a new plan"
-        )
-    if plan._json and (differs := _plan_json.difference(plan)):
-        raise BackendError(f"the plan records {differs}; make a new plan")
-    return backend
+def layout_for(plan: Plan, problem: Problem) -> Layout:
+    kernel, costs = plan._kernel_for(problem.max_q_len), target_of(plan.device).costs
+    return lay_out(problem, plan.kernels, kernel, plan.schedule, costs)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from .._problem.checks.scalars import MAX_SPLITS
 from .._problem.shapes import MlaShape, Shape, SparseShape, group_size
-from .grid import Kernel, choose_kernel, resident_teams
+from .folding import folded_chunk, prefer_folding
+from .kernels import Kernel, choose_kernel, resident_teams
 from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 
 POLICIES = ("tuned", "pin", "per_token")
@@ -23,18 +24,15 @@ def kernels_for(
     policy: str, rule: Schedule | None, kernels: Sequence[Kernel]
 ) -> tuple[Kernel, ...]:
     """Of a backend's kernels. An invariant policy's own rule takes those that fold."""
-    plain = tuple(kernel for kernel in kernels if not kernel.folds)
     if policy == "tuned" or rule:
-        return plain
-    folding = {kernel.rows: kernel for kernel in kernels if kernel.folds}
-    return tuple(folding.get(kernel.rows, kernel) for kernel in plain)
+        return tuple(kernel for kernel in kernels if not kernel.folds)
+    return prefer_folding(kernels)
 
 
 def _chunk(policy: str, shape: Shape, kernel: Kernel) -> int:
     """A fixed chunk is paid for in full batches too, so it must dwarf its partial result."""
     if kernel.folds:
-        # A small batch spreads its tiles, so only the balance of a large one limits the chunk.
-        return 512 if isinstance(shape, SparseShape) else 2048 if kernel.rows <= 16 else 4096
+        return folded_chunk(shape, kernel)
     least = 512 if policy == "pin" and isinstance(shape, MlaShape) else 128
     return 1 << (max(least, 4 * _keys_per_partial(shape)) - 1).bit_length()
 

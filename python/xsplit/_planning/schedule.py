@@ -11,8 +11,9 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from .._problem.problem import Problem
 from .._spec.abi import GAPS_IN_A_SHARE
-from .rules import Balanced, Positional, Schedule, ceil_div
+from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 
 
 class Extent(NamedTuple):
@@ -75,6 +76,24 @@ def positional_chunk(rule: Positional, tile_index: int, tile: int) -> int:
 def line_tiles(extents: Sequence[Extent], tile: int) -> int:
     """The length of the line, without gaps."""
     return sum(_Runs.of(extent, tile).cost for extent in extents)
+
+
+def most_tiles(problem: Problem, tile: int) -> int:
+    """The tiles of the longest request that the call can address."""
+    tiles = ceil_div(problem.max_keys, tile) + ceil_div(problem.max_extra_keys, tile)
+    if problem.window:
+        # A window need not begin on a tile.
+        tiles = min(tiles, ceil_div(problem.window + problem.max_q_len - 1, tile) + 1)
+    return max(1, tiles)
+
+
+def most_chunks(schedule: Schedule, tiles: int, longest: Extent, tile: int) -> int:
+    """The splits of the `longest` request, which has `tiles`."""
+    assert not isinstance(schedule, Balanced)
+    if isinstance(schedule, Positional):
+        return positional_chunk(schedule, max(1, longest.end, longest.extra) // tile, tile) + 1
+    shortest = ceil_div(schedule.chunk_tokens, tile) if isinstance(schedule, SplitConfig) else 1
+    return min(schedule.max_chunks, ceil_div(tiles, shortest))
 
 
 def live_teams(schedule: Schedule, teams: int, batch: int, total: int, tile: int) -> int:

@@ -12,7 +12,7 @@ from .._problem.shapes import GqaShape, MlaShape, Shape, SparseShape
 from .._spec.formats import dtype_name
 from .._spec.targets import DeviceFacts
 from .choices import BACKENDS
-from .grid import Kernel
+from .kernels import Kernel
 from .policies import POLICIES
 from .rules import Balanced, Positional, SplitConfig, parse_schedule
 

@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
-from .._planning import plan as _plan
 from .._planning.choices import environment_fingerprint, resolve_options, wants_value_checks
-from .._planning.plan import Plan
+from .._planning.launch import launch_for
+from .._planning.plan import Plan, check_options
 from .._problem.checks.scalars import MAX_ROWS, boolean
 from .._problem.checks.tensors import check_writable, is_aligned, span_bytes, tensor
 from .._problem.checks.values import check_values
 from .._problem.problem import Operands, Problem
 from . import trace as _trace
 from .call_cache import SignatureCache
+from .plans import replay, resolve
 
 Result = Tensor | tuple[Tensor, Tensor]
 Checker = Callable[..., Problem]
@@ -48,12 +49,12 @@ class _Prepared:
         self.checks_values = wants_value_checks() or problem.device.type == "cpu"
         if plan is None:
             options_found = resolve_options(*options)
-            plan = _plan.resolve(problem.shape, problem.device, options_found, MAX_ROWS, None)
+            plan = resolve(problem.shape, problem.device, options_found, MAX_ROWS, None)
         else:
-            _plan.check_options(plan, *options)
+            check_options(plan, *options)
         # Holding the plan keeps its id, which is part of the signature, from being reused.
         self.plan: Plan = plan
-        backend = _plan.replay(plan, problem)
+        backend = replay(plan, problem)
         self.spans = [
             (i, span_bytes(t), t.is_contiguous()) for i, t in enumerate(given) if t is not None
         ]
@@ -63,9 +64,9 @@ class _Prepared:
         self.stages_out = out is not None and not is_aligned(out)
         self.launch = None
         if problem.tokens and problem.batch:
-            self.launch = _plan.launch_for(plan, problem)
+            self.launch = launch_for(plan, backend.target, problem, *self._buffers(given, out))
             self.scratch_bytes = self.launch.scratch.size
-            self.runner = backend.prepare(problem, self.launch, *self._buffers(given, out))
+            self.runner = backend.prepare(problem, self.launch, given)
 
     def _buffers(self, given: Operands, out: Tensor | None) -> tuple[Operands, Tensor]:
         if self.copies_q:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 
 from .._errors import BackendError, FallbackWarning
-from .._planning.grid import Kernel
+from .._planning.kernels import Kernel
 from .._problem.shapes import Shape
 from .._spec.targets import CPU, DeviceFacts
-from . import drivers as _drivers
+from . import drivers
 from .backends.base import Backend
 from .backends.native import NativeBackend
 from .backends.torch_split import TorchBackend
@@ -22,7 +22,7 @@ def native_name(facts: DeviceFacts) -> str:
 
 @cache
 def backend_on(name: str, device: torch.device) -> Backend:
-    facts = _drivers.facts_for(device)
+    facts = drivers.facts_for(device)
     if name == "torch":
         return TorchBackend(facts)
     if name == "triton":
@@ -34,7 +34,7 @@ def backend_on(name: str, device: torch.device) -> Backend:
     if facts == CPU or name != native_name(facts):
         vendor = {"cuda": "NVIDIA", "hip": "AMD"}[name]
         raise BackendError(f"it needs tensors on an {vendor} GPU, and these are on {facts.name}")
-    return NativeBackend(name, _drivers.driver_for(device))
+    return NativeBackend(name, drivers.driver_for(device))
 
 
 class Choice(NamedTuple):
@@ -45,7 +45,7 @@ class Choice(NamedTuple):
 
 @cache
 def choose(shape: Shape, device: torch.device, name: str | None) -> Choice:
-    facts = _drivers.facts_for(device)
+    facts = drivers.facts_for(device)
     by_speed = ["torch"] if facts == CPU else [native_name(facts), "triton", "torch"]
     reasons: list[str] = []
     for candidate in [name] if name else by_speed:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._planning.grid import Launch
+from .._planning.launch import Launch
 from .._planning.plan import Plan
 from .._problem.problem import Problem
 
@@ -26,6 +26,8 @@ class CallRecord:
     scratch_bytes: int
     _tokens: int = field(repr=False)
     _scratch: Tensor | None = field(repr=False, compare=False)
+    kernels: tuple[str, ...] = ()  # every kernel that was launched, in order
+    grids: tuple[tuple[int, int], ...] = ()  # of each of `kernels`
 
     def splits(self) -> list[int]:
         """The splits of each query token, as the kernel recorded them in scratch. Synchronises.
@@ -57,13 +59,15 @@ def record(plan: Plan, problem: Problem, launch: Launch, scratch: Tensor | None)
     entry = CallRecord(
         problem.shape.operator,
         plan.backend,
-        launch.kernel.name,
+        launch.layout.kernel.name,
         plan.policy,
-        launch.schedule.label,
-        launch.grid,
+        launch.layout.schedule.label,
+        launch.layout.grid,
         launch.scratch.size,
         problem.tokens,
         scratch,
+        tuple(step.kernel for step in launch.steps),
+        tuple(step.grid for step in launch.steps),
     )
     for records in listeners.get():
         records.append(entry)

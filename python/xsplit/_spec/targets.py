@@ -6,6 +6,29 @@ KIB = 1024
 
 
 @dataclass(frozen=True)
+class Costs:
+    """What the planner weighs when it sizes a grid."""
+
+    # The time of a merge, counted in tiles that one block could read meanwhile. It doubles when
+    # every team leaves a partial result.
+    merge_tiles: float
+    merge_threads: int  # beyond this many, more threads make a merge no faster
+    finisher_keys: int  # the time to launch a finisher, in keys that one block could read
+    even_fit: float  # the share of the GPU to keep when teams are dropped to divide the batch
+    # Ragged queries leave row tiles idle, so their teams may oversubscribe the GPU by this factor.
+    ragged_oversubscription: int
+
+
+_HOPPER_COSTS = Costs(
+    merge_tiles=2.25,
+    merge_threads=2**16,
+    finisher_keys=72,
+    even_fit=0.85,
+    ragged_oversubscription=4,
+)
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     backend: str  # the native backend, which is also the folder of its sources
@@ -18,6 +41,7 @@ class Target:
     checked: str
     has_wgmma: bool = False
     shipped: bool = True
+    costs: Costs = _HOPPER_COSTS  # only Hopper has been timed, so the others borrow its figures
 
     @property
     def wheel(self) -> str:

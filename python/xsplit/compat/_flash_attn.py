@@ -9,12 +9,12 @@ from .. import _api
 from .._eager import append as _append
 from .._errors import ArgumentError, ArgumentTypeError
 from .._interop.autograd import forbid_backward
-from .._planning import plan as _plan
 from .._planning.choices import resolve_options, wants_value_checks
 from .._problem import arguments as _operands
 from .._problem.checks.scalars import MAX_KEYS, MAX_ROWS, MAX_SPLITS, boolean, integer, number
 from .._problem.checks.tensors import INDEX_DTYPES, optional, tensor
 from .._problem.checks.values import check_values
+from .._runtime.plans import resolve
 from .._spec.formats import FP8_DTYPES, QUERY_DTYPES
 from ._conventions import heads_first, refuse_unsupported, with_dense_rows
 
@@ -121,7 +121,7 @@ def _rehearse(call: dict[str, Any], num_splits: int | None, checks_values: bool)
         if checks_values:
             check_values(problem, given)
     options = resolve_options(None, num_splits, None)
-    _plan.resolve(problem.shape, problem.device, options, MAX_ROWS, None)
+    resolve(problem.shape, problem.device, options, MAX_ROWS, None)
 
 
 def _append_to_cache(

@@ -1,34 +1,69 @@
-"""What planning asks of a backend."""
+"""What the runtime asks of a backend."""
 
-from collections.abc import Callable
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from struct import Struct
 
 from torch import Tensor
 
-from ..._planning.grid import Kernel, Launch
+from ..._planning.kernels import Kernel
+from ..._planning.launch import Launch, Step
 from ..._problem.problem import Operands, Problem
 from ..._problem.shapes import Shape
+from ..._spec import abi
+from ..._spec.targets import Target
 
-# Called with the operands, out, lse and scratch. It may be called from several threads at once.
-Runner = Callable[[Operands, Tensor, Tensor | None, Tensor | None], None]
+assert tuple(field.name for field in abi.POINTERS) == (*Operands._fields, "out", "lse", "scratch")
+
+# Both may be called from several threads at once.
+Runner = Callable[[Operands, Tensor, Tensor | None, Tensor | None], None]  # with out, lse, scratch
+Submit = Callable[[bytes], None]  # takes the packed pointers of a call
 
 
-class Backend(Protocol):
+class Backend(ABC):
     """Serves one device. Its constructor raises BackendError, with the remedy, where it cannot."""
 
     name: str
+    target: Target  # whose variants it runs
 
+    @abstractmethod
     def kernels(self, shape: Shape) -> tuple[Kernel, ...]:
         """The split kernels for `shape`, fewest rows first. Raises BackendError if none."""
-        ...
 
+    @abstractmethod
     def describe(self, shape: Shape) -> str:
         """Where the kernels for `shape` come from, for `xsplit info`."""
-        ...
 
-    def prepare(self, problem: Problem, launch: Launch, operands: Operands, out: Tensor) -> Runner:
-        """A runner for all calls whose tensors have these shapes, strides, dtypes and alignment.
+    @abstractmethod
+    def prepare(self, problem: Problem, launch: Launch, operands: Operands) -> Runner:
+        """A runner for the attention calls that `launch` serves. It keeps none of the tensors.
 
-        It keeps none of the tensors. Whether lse is wanted may differ between its calls.
+        Whether lse is wanted may differ between its calls.
         """
-        ...
+
+
+class KernelBackend(Backend):
+    """A backend that loads kernels and submits them."""
+
+    @abstractmethod
+    def bind(self, steps: Sequence[Step]) -> Submit:
+        """Loads the kernels of `steps`, which may be of any kind."""
+
+    def prepare(self, problem: Problem, launch: Launch, operands: Operands) -> Runner:
+        submit = self.bind(launch.steps)
+        present = itemgetter(*(i for i, t in enumerate(operands) if t is not None))
+        absent_as_zeros = "".join("8x" if t is None else "Q" for t in operands)
+        pack, address = Struct(f"<{absent_as_zeros}3Q").pack, Tensor.data_ptr
+
+        def run(inputs: Operands, out: Tensor, lse: Tensor | None, scratch: Tensor | None) -> None:
+            submit(
+                pack(
+                    *map(address, present(inputs)),
+                    address(out),
+                    0 if lse is None else address(lse),
+                    0 if scratch is None else address(scratch),
+                )
+            )
+
+        return run

@@ -7,33 +7,34 @@ from torch import Tensor
 
 from ..._eager.attention import Batch, Request, attend
 from ..._eager.merge import merge_states
-from ..._planning.grid import Kernel, Launch
+from ..._planning.grid import Layout
+from ..._planning.kernels import TORCH_VARIANT, Kernel, split_kernels, target_of
+from ..._planning.launch import Launch
 from ..._planning.rules import Balanced
 from ..._planning.schedule import Split, split_batch
 from ..._problem.problem import Operands, Problem
 from ..._problem.shapes import Shape
-from ..._spec.targets import CPU, DeviceFacts
-from .base import Runner
+from ..._spec.targets import DeviceFacts
+from .base import Backend, Runner
 
-_TILE = 64
-_ANY_ROWS = 256
+_TILE = TORCH_VARIANT.tile
 
 
-class TorchBackend:
+class TorchBackend(Backend):
     name = "torch"
 
     def __init__(self, facts: DeviceFacts) -> None:
         self._facts = facts
+        self.target = target_of(facts)
 
     def kernels(self, shape: Shape) -> tuple[Kernel, ...]:
-        # Teams run one after another here, so a GPU's worth of them would only add launches.
-        return (Kernel("torch", _ANY_ROWS, _TILE, CPU.sm_count * shape.kv_heads, "torch"),)
+        return split_kernels(self.name, self._facts, shape)
 
     def describe(self, shape: Shape) -> str:
         return f"plain torch on {self._facts.name}"
 
-    def prepare(self, problem: Problem, launch: Launch, operands: Operands, out: Tensor) -> Runner:
-        return partial(_run, problem, launch)
+    def prepare(self, problem: Problem, launch: Launch, operands: Operands) -> Runner:
+        return partial(_run, problem, launch.layout)
 
 
 def _keys(tiles: range) -> range:
@@ -56,7 +57,7 @@ def _split_and_merge(
 
 def _run(
     problem: Problem,
-    launch: Launch,
+    layout: Layout,
     operands: Operands,
     out: Tensor,
     lse: Tensor | None,
@@ -68,10 +69,10 @@ def _run(
         outs, lses = batch.finish(*batch.empty_state())
         records = torch.zeros(problem.tokens, 2, dtype=torch.int32, device="cpu")
         extents = [request.extent for request in batch.requests]
-        schedule = split_batch(launch.schedule, extents, _TILE, launch.teams)
+        schedule = split_batch(layout.schedule, extents, _TILE, layout.teams)
         for request, splits in zip(batch.requests, schedule, strict=True):
             # Token by token under the invariant policies: a product's rounding follows its shape.
-            step = len(request.tokens) if isinstance(launch.schedule, Balanced) else 1
+            step = len(request.tokens) if isinstance(layout.schedule, Balanced) else 1
             for first in request.tokens[:: max(1, step)]:
                 rows = slice(first, first + step)
                 tokens = range(first, first + step)

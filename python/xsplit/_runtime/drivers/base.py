@@ -15,7 +15,7 @@ class Function(NamedTuple):
     overlaps: bool  # waits for its predecessor itself, so it may be launched before that ends
 
 
-Launcher = Any  # a driver's own record of a function and its grid
+Launcher = Any  # a driver's own record of a function, its grid and its scalars
 
 
 class Driver(Protocol):
@@ -28,8 +28,8 @@ class Driver(Protocol):
         """The handle of `entry` in a code object. Safe during graph capture."""
         ...
 
-    def bind(self, function: Function, grid: tuple[int, int]) -> Launcher: ...
+    def bind(self, function: Function, grid: tuple[int, int], scalars: bytes) -> Launcher: ...
 
-    def submit(self, launchers: Sequence[Launcher], arguments: bytes) -> None:
-        """Launch each in turn, with the same packed arguments, on torch's current stream."""
+    def submit(self, launchers: Sequence[Launcher], pointers: bytes) -> None:
+        """Launch each on torch's current stream, with `pointers` and then its own scalars."""
         ...

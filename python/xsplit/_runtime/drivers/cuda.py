@@ -56,8 +56,8 @@ class _ArgumentBuffer(threading.local):
 class _Launcher(dict[int, Any]):
     """Launch configurations by stream. None changes once made, so threads can share them."""
 
-    def __init__(self, function: Function, grid: tuple[int, int]) -> None:
-        self.function, self.grid = function, grid
+    def __init__(self, function: Function, grid: tuple[int, int], scalars: bytes) -> None:
+        self.function, self.grid, self.scalars = function, grid, scalars
 
     def __missing__(self, stream: int) -> Any:
         config = cu.CUlaunchConfig()
@@ -111,21 +111,24 @@ class CudaDriver:
         finally:
             cu.cuThreadExchangeStreamCaptureMode(previous)
 
-    def bind(self, function: Function, grid: tuple[int, int]) -> _Launcher:
-        return _Launcher(function, grid)
+    def bind(self, function: Function, grid: tuple[int, int], scalars: bytes) -> _Launcher:
+        return _Launcher(function, grid, scalars)
 
-    def submit(self, launchers: Sequence[_Launcher], arguments: bytes) -> None:
+    def submit(self, launchers: Sequence[_Launcher], pointers: bytes) -> None:
         # Another device may be current, or none on a thread that has not used CUDA yet.
         if int(cu.cuCtxGetCurrent()[1]) == self._context_id:
-            self._launch(launchers, arguments)
+            self._launch(launchers, pointers)
         else:
             with self._current():
-                self._launch(launchers, arguments)
+                self._launch(launchers, pointers)
 
-    def _launch(self, launchers: Sequence[_Launcher], arguments: bytes) -> None:
+    def _launch(self, launchers: Sequence[_Launcher], pointers: bytes) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        options = self._buffer.fill(arguments)
+        filled = None
         for launcher in launchers:
+            if launcher.scalars != filled:
+                filled = launcher.scalars
+                options = self._buffer.fill(pointers + filled)
             result = cu.cuLaunchKernelEx(launcher[stream], launcher.function.handle, 0, options)
             if result[0]:
                 _checked(result)

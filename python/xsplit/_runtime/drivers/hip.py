@@ -25,8 +25,8 @@ _MAX_ARGUMENT_BYTES = 4096
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3
 _TOO_OLD = (hip.hipError_t.hipErrorInvalidImage, hip.hipError_t.hipErrorNoBinaryForGpu)
 
-# The arguments of hipModuleLaunchKernel that precede the stream.
-_Launcher = tuple[Any, int, int, int, int, int, int, int]
+# The arguments of hipModuleLaunchKernel that precede the stream, and the kernel's scalars.
+_Launcher = tuple[tuple[Any, int, int, int, int, int, int, int], bytes]
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -117,18 +117,20 @@ class HipDriver:
             self._images.append(image)
             return _checked(hip.hipModuleGetFunction(module, entry.encode()))
 
-    def bind(self, function: Function, grid: tuple[int, int]) -> _Launcher:
-        return function.handle, *grid, 1, function.threads, 1, 1, function.shared_bytes
+    def bind(self, function: Function, grid: tuple[int, int], scalars: bytes) -> _Launcher:
+        return (function.handle, *grid, 1, function.threads, 1, 1, function.shared_bytes), scalars
 
-    def submit(self, launchers: Sequence[_Launcher], arguments: bytes) -> None:
+    def submit(self, launchers: Sequence[_Launcher], pointers: bytes) -> None:
         if _checked(hip.hipGetDevice()) == self._index:
-            self._launch(launchers, arguments)
+            self._launch(launchers, pointers)
         else:
             with self._current():
-                self._launch(launchers, arguments)
+                self._launch(launchers, pointers)
 
-    def _launch(self, launchers: Sequence[_Launcher], arguments: bytes) -> None:
+    def _launch(self, launchers: Sequence[_Launcher], pointers: bytes) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        options = self._buffer.fill(arguments)
-        for launcher in launchers:
+        filled = None
+        for launcher, scalars in launchers:
+            if scalars != filled:
+                filled, options = scalars, self._buffer.fill(pointers + scalars)
             _checked(hip.hipModuleLaunchKernel(*launcher, stream, None, options))

@@ -17,6 +17,16 @@ class KernelKey(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Folding:
+    """How a split kernel spreads the tiles of a split over blocks with no change in any bit."""
+
+    spread_bytes: int  # what a spread tile leaves in scratch
+    spread_cost: float  # what spreading adds to a tile's time, in tiles
+    finisher: str  # the variant that adds the tiles' results up
+    finisher_dims: int  # how many dims of each row a block of the finisher holds
+
+
+@dataclass(frozen=True)
 class Variant:
     """One code object: a source file compiled with fixed constants."""
 
@@ -34,9 +44,9 @@ class Variant:
     # Variants of one family give each row the same bits, so a batch-invariant policy may switch
     # between them. Empty: a family of its own.
     family: str = ""
-    # A folding kernel can spread the tiles of a split over blocks with no change in any bit.
-    # `finisher` names the variant that then adds them up.
-    spread_bytes: int = 0  # what a spread tile leaves in scratch; 0 where it does not fold
-    spread_cost: float = 0  # what spreading adds to a tile's time, in tiles
-    finisher: str = ""
-    dims: int = 0  # of a finisher: those of each row that a block holds
+    folding: Folding | None = None
+
+    @property
+    def spread_bytes(self) -> int:
+        """0 where it does not fold."""
+        return self.folding.spread_bytes if self.folding else 0

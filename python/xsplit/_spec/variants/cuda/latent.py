@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...targets import Target
 from ..native_keys import FORMATS, HALVES, LATENT_KEYS
-from ..variant import KernelKey, Variant
+from ..variant import Folding, KernelKey, Variant
 from .occupancy import blocks_per_sm
 
 _TILE_OUTPUT_BYTES, _TILE_WEIGHTS_BYTES = 2080, 9216  # the kernels assert these sizes
@@ -52,16 +52,16 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
         )
 
 
-def _folding(kernel: Variant, finisher: Variant, spread_bytes: int, spread_cost: float) -> Variant:
+def _folding(
+    kernel: Variant, finisher: Variant, spread_bytes: int, spread_cost: float, dims: int
+) -> Variant:
     return replace(
         kernel,
         name=f"{kernel.name}_folding",
         tile=finisher.tile,
         gap=kernel.gap * kernel.tile // finisher.tile,
         family=f"{kernel.family or kernel.name}_folding",
-        spread_bytes=spread_bytes,
-        spread_cost=spread_cost,
-        finisher=finisher.name,
+        folding=Folding(spread_bytes, spread_cost, finisher.name, dims),
     )
 
 
@@ -77,7 +77,6 @@ def _output_finisher(operator: str) -> Variant:
         rows=1,
         # Lists are short, and a tile of one step needs no second output in registers.
         tile=32 if sparse else 256,
-        dims=512,
     )
 
 
@@ -90,11 +89,11 @@ def variants(target: Target) -> Iterator[Variant]:
             if kernel.source == "latent_mma/kernel.cu":
                 finisher = finishers[key.operator]
                 cost = kernel.rows * _KEYS_OF_A_SPREAD_ROW / finisher.tile
-                yield _folding(kernel, finisher, kernel.rows * _TILE_OUTPUT_BYTES, cost)
+                yield _folding(kernel, finisher, kernel.rows * _TILE_OUTPUT_BYTES, cost, dims=512)
             elif key.operator == "mla_decode":
                 name = f"fold_{key.dtype}_weights"
                 finisher = replace(
-                    kernel, name=name, source="fold/weights.cu", threads=640, serves=(), dims=64
+                    kernel, name=name, source="fold/weights.cu", threads=640, serves=()
                 )
                 yield finisher
-                yield _folding(kernel, finisher, _TILE_WEIGHTS_BYTES, spread_cost=3.5)
+                yield _folding(kernel, finisher, _TILE_WEIGHTS_BYTES, spread_cost=3.5, dims=64)

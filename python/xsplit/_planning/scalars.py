@@ -1,42 +1,15 @@
-"""Fills in the kernels' argument struct."""
-
-from collections.abc import Callable
-from operator import itemgetter
-from struct import Struct
+"""Fills in the scalars of the attention kernels' argument struct."""
 
 import torch
 from torch import Tensor
 
-from ..._planning.grid import Launch
-from ..._planning.rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
-from ..._problem.checks.scalars import MAX_KEYS
-from ..._problem.checks.tensors import is_aligned
-from ..._problem.problem import Operands, Problem
-from ..._problem.shapes import group_size
-from ..._spec import abi
-from .base import Runner
-
-assert tuple(field.name for field in abi.POINTERS) == (*Operands._fields, "out", "lse", "scratch")
-
-
-def runner(submit: Callable[[bytes], None], operands: Operands, scalars: bytes) -> Runner:
-    """Submits the struct of each call that has the same tensors present as `operands`."""
-    present = itemgetter(*(i for i, t in enumerate(operands) if t is not None))
-    absent_as_zeros = "".join("8x" if t is None else "Q" for t in operands)
-    pack, address = Struct(f"<{absent_as_zeros}3Q{len(scalars)}s").pack, Tensor.data_ptr
-
-    def run(inputs: Operands, out: Tensor, lse: Tensor | None, scratch: Tensor | None) -> None:
-        submit(
-            pack(
-                *map(address, present(inputs)),
-                address(out),
-                0 if lse is None else address(lse),
-                0 if scratch is None else address(scratch),
-                scalars,
-            )
-        )
-
-    return run
+from .._problem.checks.scalars import MAX_KEYS
+from .._problem.checks.tensors import is_aligned
+from .._problem.problem import Operands, Problem
+from .._problem.shapes import group_size
+from .._spec import abi
+from .grid import Layout
+from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 
 
 def _strides(prefix: str, axes: str, tensor: Tensor | None) -> dict[str, int]:
@@ -111,9 +84,9 @@ def _schedule_fields(schedule: Schedule, tile: int) -> abi.Scalars:
     }
 
 
-def scalar_fields(problem: Problem, launch: Launch, operands: Operands, out: Tensor) -> abi.Scalars:
+def scalar_fields(problem: Problem, layout: Layout, operands: Operands, out: Tensor) -> abi.Scalars:
     """A value for each of `abi.SCALARS`."""
-    shape, scratch = problem.shape, launch.scratch
+    shape, scratch = problem.shape, layout.scratch
     return {
         **_row_strides("q", operands.q),
         **_row_strides("out", out),
@@ -127,12 +100,12 @@ def scalar_fields(problem: Problem, launch: Launch, operands: Operands, out: Ten
         **_list_layout("extra", operands.extra_indices),
         **_paging("", operands.k),
         **_paging("extra_", operands.extra),
-        **_schedule_fields(launch.schedule, launch.kernel.tile),
+        **_schedule_fields(layout.schedule, layout.kernel.tile),
         "partial_lse_offset": scratch.lse_offset,
         "partial_out_offset": scratch.out_offset,
         "place_offset": scratch.place_offset,
         "tile_result_offset": scratch.tile_result_offset,
-        "spread_limit": launch.spread_limit,
+        "spread_limit": layout.spread_limit,
         "flags": _flags(problem, operands),
         "batch": problem.batch,
         "tokens": problem.tokens,
@@ -152,11 +125,11 @@ def scalar_fields(problem: Problem, launch: Launch, operands: Operands, out: Ten
         "scale": problem.scale,
         "v_scale": problem.v_scale,
         "softcap": problem.softcap or 0.0,
-        "teams": launch.teams,
-        "row_tiles": launch.row_tiles,
+        "teams": layout.teams,
+        "row_tiles": layout.row_tiles,
         "merges": int(scratch.size > 0),
-        "merge_ways": launch.merge_ways,
-        "token_slots": launch.token_slots,
-        "split_slots": launch.split_slots,
-        "split_limit": launch.split_limit,
+        "merge_ways": layout.merge_ways,
+        "token_slots": layout.token_slots,
+        "split_slots": layout.split_slots,
+        "split_limit": layout.split_limit,
     }

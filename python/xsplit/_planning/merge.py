@@ -1,0 +1,70 @@
+"""The variant and the grid of the kernel that merges partial results.
+
+Its blocks lie over one token's columns, and over tokens; the kernel strides over the rest.
+"""
+
+from functools import cache
+
+from .._problem.problem import Problem
+from .._problem.shapes import Shape
+from .._spec.targets import Costs, Target
+from .._spec.variants import triton
+from .._spec.variants.variant import MERGE, Variant
+from .kernels import native_variants
+from .rules import Balanced, Schedule, ceil_div
+
+_COLUMN_DIMS = 4  # a native merge thread holds this many dims of one head
+_SPLITS_IN_FLIGHT = 8  # of one such thread
+_MAX_WAYS = 32
+MOST_SPLITS_AT_ONCE = _MAX_WAYS * _SPLITS_IN_FLIGHT
+_TYPICAL_TOKENS = 16  # stands in for the batch where that must not affect the merge
+
+
+def merge_ways(shape: Shape, tokens: int, splits: int, costs: Costs) -> int:
+    """Threads for each column: enough to have all `splits` in flight, while the merge is small."""
+    columns = tokens * shape.q_heads * shape.value_dim // _COLUMN_DIMS
+    wanted = 1 << (ceil_div(splits, _SPLITS_IN_FLIGHT) - 1).bit_length()
+    affordable = 1 << max(0, (costs.merge_threads // columns).bit_length() - 1)
+    return min(_MAX_WAYS, wanted, affordable)
+
+
+def invariant_merge_ways(shape: Shape, max_chunks: int, costs: Costs) -> int:
+    """From the rule alone: neither the batch nor the table may change the order of the sum."""
+    return merge_ways(shape, _TYPICAL_TOKENS, max_chunks, costs)
+
+
+@cache
+def _native_merges(target: Target) -> list[Variant]:
+    merges = (v for name, v in native_variants(target).items() if name.startswith(MERGE))
+    return sorted(merges, key=lambda variant: variant.blocks_per_sm)
+
+
+def native_merge(
+    problem: Problem, ways: int, target: Target, sm_count: int
+) -> tuple[Variant, tuple[int, int]]:
+    """The first variant of which the device holds all the blocks at once, or else the last."""
+    columns = problem.shape.q_heads * problem.shape.value_dim // _COLUMN_DIMS
+    for variant in _native_merges(target):
+        across = ceil_div(columns * ways, variant.threads)
+        tokens = max(1, variant.blocks_per_sm * sm_count // across)
+        if tokens >= problem.tokens:
+            break
+    return variant, (across, min(problem.tokens, tokens))
+
+
+def triton_merge(
+    problem: Problem, schedule: Schedule, teams: int, ways: int, target: Target, sm_count: int
+) -> tuple[Variant, tuple[int, int]]:
+    """The first variant that reads a row's likely splits at once, or else the last."""
+    if isinstance(schedule, Balanced):
+        # Those of an even batch, or as many as the rows leave threads for.
+        likely = max(ceil_div(teams, problem.batch), min(teams, 4 * ways))
+    else:
+        # From the rule alone, since it fixes the order of the sum.
+        likely = ceil_div(schedule.max_chunks, 4)
+    merges = triton.merge_variants(target)
+    variant = next((v for v in merges if triton.constants_of(v).ways >= likely), merges[-1])
+    shape = problem.shape
+    across = shape.q_heads * ceil_div(shape.value_dim, triton.constants_of(variant).dims)
+    resident = variant.blocks_per_sm * sm_count
+    return variant, (across, min(problem.tokens, ceil_div(resident, across)))

@@ -1,0 +1,70 @@
+"""Makes plans for the devices that are present, and finds the backend that a plan names."""
+
+import torch
+from torch import Tensor
+
+from .._errors import ArgumentError, ArgumentTypeError, BackendError
+from .._planning.choices import NumSplits, Options, resolve_options
+from .._planning.plan import Plan, check_fits, check_scratch_device, make_plan
+from .._problem.checks.scalars import MAX_KEYS, MAX_ROWS, integer
+from .._problem.checks.tensors import indexed_device
+from .._problem.problem import Problem
+from .._problem.shapes import Shape
+from . import dispatch, drivers
+from .backends.base import Backend
+
+
+def resolve(
+    shape: Shape, device: torch.device, options: Options, max_rows: int, max_seq_len: int | None
+) -> Plan:
+    backend, kernels, passed_over = dispatch.choose(shape, device, options.backend)
+    dispatch.warn_once(backend.name, passed_over)
+    facts = drivers.facts_for(device)
+    return make_plan(
+        shape, facts, backend.name, options.policy, options.rule, max_rows, max_seq_len, kernels
+    )
+
+
+def plan(
+    shape: Shape,
+    *,
+    max_rows: int,
+    max_seq_len: int | None = None,
+    device: torch.device | str | int | None = None,
+    policy: str | None = None,
+    num_splits: NumSplits | None = None,
+    backend: str | None = None,
+    scratch: Tensor | None = None,
+) -> Plan:
+    """Resolve how calls of `shape` run, for up to `max_rows` query tokens a call.
+
+    An engine passes `max_rows = max_seqs * (1 + draft_tokens)`. `max_seq_len` bounds what a block
+    table may address. `device` defaults to that of `scratch`, else the current GPU, else the CPU.
+    """
+    if not isinstance(shape, Shape):
+        raise ArgumentTypeError(f"shape must be a GqaShape, MlaShape or SparseShape, got {shape!r}")
+    max_rows = integer("max_rows", max_rows, 1, MAX_ROWS)
+    if max_seq_len is not None:
+        max_seq_len = integer("max_seq_len", max_seq_len, 1, MAX_KEYS)
+    if device is None and isinstance(scratch, Tensor):
+        device = scratch.device
+    where = indexed_device(device)
+    options = resolve_options(policy, num_splits, backend)
+    made = resolve(shape, where, options, max_rows, max_seq_len).with_scratch(scratch)
+    check_scratch_device(made, where)
+    return made
+
+
+def replay(plan: Plan, problem: Problem) -> Backend:
+    """The backend that a plan names, once it is certain to run `problem` as planned."""
+    check_fits(plan, problem)
+    facts = drivers.facts_for(problem.device)
+    if facts != plan.device:
+        raise ArgumentError(f"plan is for {plan.device}, but the tensors are on {facts}")
+    backend, kernels, _ = dispatch.choose(plan.shape, problem.device, plan.backend)
+    if missing := [kernel for kernel in plan.kernels if kernel not in kernels]:
+        raise BackendError(
+            f"the plan has {missing[0]}, which backend {plan.backend!r} does not have here; "
+            "make a new plan"
+        )
+    return backend
