@@ -12,19 +12,22 @@ from xsplit.compat import flash_mla_with_kvcache, get_mla_metadata
 PAGES, PAGE, TOPK = 6, 64, 128
 
 
-def dense(device, q_len, lengths=(190, 3), heads=16):
+def dense(device, q_len, lengths=(190, 3), heads=16, kv_heads=1):
     """FlashMLA's arguments, the float64 out and lse `[B, Q, H]`, and the tolerance."""
     torch.manual_seed(0)
     q = torch.randn(2, q_len, heads, 576).to(device, torch.bfloat16)
-    cache = torch.randn(PAGES, PAGE, 1, 576).to(device, torch.bfloat16)
+    cache = torch.randn(PAGES, PAGE, kv_heads, 576).to(device, torch.bfloat16)
     table = torch.randperm(PAGES).view(2, -1).to(device, torch.int32)
     seq_lens = torch.tensor(lengths, dtype=torch.int32, device=device)
     call = {"q": q, "k_cache": cache, "block_table": table, "cache_seqlens": seq_lens}
     call |= {"softmax_scale": 0.05, "causal": q_len == 2}
-    want = xsplit.reference.mla_decode(
-        q, cache[:, :, 0], seq_lens, table, scale=0.05, causal=q_len == 2, return_lse=True
-    )
-    return call, want, TOLERANCES[q.dtype]
+    keys = cache.double()[table].flatten(1, 2).repeat_interleave(heads // kv_heads, 2)
+    scores = 0.05 * torch.einsum("bqhd,bnhd->bqhn", q.double(), keys)
+    ends = seq_lens[:, None] - torch.arange(q_len, device=device).flip(0) * call["causal"]
+    hidden = torch.arange(keys.size(1), device=device) >= ends[..., None, None]
+    scores = scores.masked_fill(hidden, -math.inf)
+    out = torch.einsum("bqhn,bnhd->bqhd", scores.softmax(-1).nan_to_num(0), keys[..., :512])
+    return call, (out, scores.logsumexp(-1)), TOLERANCES[q.dtype]
 
 
 def sparse(device, format, q_len=1, extra=False, sink=False, heads=64, view=torch.float8_e4m3fn):
@@ -66,6 +69,9 @@ IN_FLASH_MLA = {
     "dense": lambda device: dense(device, 1),
     "dense, causal": lambda device: dense(device, 2),
     "dense, not causal": lambda device: dense(device, 3),
+    "dense, 2 KV heads": lambda device: dense(device, 2, kv_heads=2),
+    "dense, 3 KV heads": lambda device: dense(device, 3, heads=9, kv_heads=3),
+    "dense, 8 KV heads": lambda device: dense(device, 1, heads=8, kv_heads=8),
     "v32": lambda device: sparse(device, "v32"),
     "v4": lambda device: sparse(device, "v4", q_len=2, view=torch.uint8),
     "v4, extra and sink": lambda device: sparse(device, "v4", q_len=2, extra=True, sink=True),
@@ -86,7 +92,7 @@ def check_case(name, device, backend):
     call, (want_out, want_lse), tolerance = CASES[name](device)
     with xsplit.trace() as calls:
         out, lse = attend(call)
-    assert [entry.backend for entry in calls] == [backend]
+    assert [entry.backend for entry in calls] == [backend] * call["k_cache"].size(2)
     assert lse.is_contiguous()
     assert_close((out, lse.mT), (want_out, want_lse.nan_to_num(neginf=math.inf)), tolerance)
     return call, out, lse, tolerance
@@ -113,6 +119,29 @@ def test_agrees_with_the_real_flash_mla(name):
     assert_close((out, lse.mT), (their_out.double(), their_lse.mT.double()), each_may_err)
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "padded heads", "queries first"])
+@pytest.mark.parametrize("name", ["dense", "dense, 2 KV heads", "plain", "v4, extra and sink"])
+def test_writes_to_out(name, layout):
+    call = CASES[name]("cpu")[0]
+    want, want_lse = attend(call)
+    out = {
+        "contiguous": torch.empty_like(want),
+        "padded heads": torch.empty_like(want.repeat(1, 1, 2, 1))[:, :, : want.size(2)],
+        "queries first": torch.empty_like(want.transpose(0, 1).contiguous()).transpose(0, 1),
+    }[layout].fill_(math.nan)
+    returned, lse = attend(call | {"out": out})
+    assert returned is out and torch.equal(out, want) and torch.equal(lse, want_lse)
+
+
+@pytest.mark.parametrize("name", ["dense", "dense, 2 KV heads", "plain"])
+def test_a_gradient_through_out_is_refused(name):
+    call, (want, _), _ = CASES[name]("cpu")
+    call["q"].requires_grad_()
+    out, _ = attend(call | {"out": torch.empty(want.shape).bfloat16()})
+    with pytest.raises(xsplit.BackendError, match="no backward"):
+        out.sum().backward()
+
+
 def test_metadata_takes_the_older_arguments_too():
     call, want, _ = dense("cpu", 1)
     metadata = get_mla_metadata(call["cache_seqlens"], 16, num_heads_k=1)
@@ -131,7 +160,9 @@ def test_metadata_takes_the_older_arguments_too():
         ("dense", "attn_sink", torch.zeros(16)),
         ("dense", "extra_topk_length", torch.zeros(2)),
         ("dense", "cache_seqlens", None),
-        ("dense", "k_cache", torch.zeros(PAGES, PAGE, 2, 576).bfloat16()),
+        ("dense", "k_cache", torch.zeros(PAGES, PAGE, 3, 576).bfloat16()),
+        ("dense", "out", torch.zeros(2, 1, 16, 576).bfloat16()),
+        ("v32", "out", torch.zeros(2, 1, 64, 512)),
         ("v32", "causal", True),
         ("v32", "indices", torch.zeros(2, TOPK).int()),
         ("v32", "attn_sink", torch.zeros(3)),

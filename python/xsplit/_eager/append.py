@@ -10,6 +10,18 @@ from .._problem.checks.tensors import INDEX_DTYPES, check_writable, optional, te
 from .._spec.formats import FP8_DTYPES, QUERY_DTYPES
 from .latents import _scatter
 
+_ROTARY_DTYPES = (*QUERY_DTYPES, torch.float64, *FP8_DTYPES, torch.float8_e5m2fnuz)
+
+
+def _indexable(values: Tensor) -> Tensor:
+    """fp8 as bytes, because torch cannot index every fp8 dtype on every device."""
+    return values.view(torch.uint8) if values.itemsize == 1 else values
+
+
+def _rows(table: Tensor, rows: Tensor) -> Tensor:
+    picked = _indexable(table)[rows, None]
+    return (picked.view(table.dtype) if table.itemsize == 1 else picked).float()
+
 
 class Tokens(NamedTuple):
     """Where the tokens of a padded or ragged batch belong. Each field has one entry a token."""
@@ -33,10 +45,9 @@ class Rotary(NamedTuple):
     interleaved: bool
     starts: Tensor  # the position of each request's first new token
 
-    def check(self, q: Tensor, batch: int) -> None:
-        tensor("rotary_cos", self.cos, QUERY_DTYPES, q.device, ("positions", "rotary_dim / 2"))
-        tensor("rotary_sin", self.sin, [self.cos.dtype], q.device, self.cos.shape)
-        tensor("rotary_seqlens", self.starts, INDEX_DTYPES, q.device, [batch])
+    def check(self, q: Tensor) -> None:
+        tensor("rotary_cos", self.cos, _ROTARY_DTYPES, q.device, ("positions", "rotary_dim / 2"))
+        tensor("rotary_sin", self.sin, _ROTARY_DTYPES, q.device, self.cos.shape)
         if not len(self.cos) or not 0 < 2 * self.cos.size(1) <= q.size(-1):
             raise ArgumentError(
                 f"rotary_cos needs a row, and 1 to {q.size(-1) // 2} columns for q's width; "
@@ -53,14 +64,18 @@ class Rotary(NamedTuple):
                 f"outside rotary_cos, which has {len(self.cos)} rows"
             )
         rows = positions.clamp(0, len(self.cos) - 1)
-        cos, sin = (table[rows, None].float() for table in (self.cos, self.sin))
+        cos, sin = _rows(self.cos, rows), _rows(self.sin, rows)
         half = self.cos.size(1)
         first, second = slice(0, half), slice(half, 2 * half)
         if self.interleaved:
             first, second = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
         rotated = values.flatten(0, -3).clone(memory_format=torch.contiguous_format)
         a, b = rotated[..., first].float(), rotated[..., second].float()
-        rotated[..., first], rotated[..., second] = a * cos - b * sin, a * sin + b * cos
+        a, b = a * cos - b * sin, a * sin + b * cos
+        if values.dtype in FP8_DTYPES:  # torch's cast may give NaN where FlashAttention's saturates
+            largest = torch.finfo(values.dtype).max
+            a, b = a.clamp(-largest, largest), b.clamp(-largest, largest)
+        rotated[..., first], rotated[..., second] = a, b
         return rotated.view(values.shape)
 
 
@@ -108,13 +123,17 @@ def slots_for(
     return torch.where(fits, page * page_size + positions % max(1, page_size), -1)
 
 
-def write(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
-    if not len(slots) or not k_cache.numel():
-        return
-    caches, rows = (k_cache, v_cache), (k.flatten(0, -3), v.flatten(0, -3))
-    if k_cache.dtype in FP8_DTYPES:
-        # As bytes, because torch cannot index every fp8 dtype on every device.
-        caches = (k_cache.view(torch.uint8), v_cache.view(torch.uint8))
-        rows = (rows[0].view(torch.uint8), rows[1].view(torch.uint8))
-    with torch.no_grad():
-        _scatter(caches, rows, slots)
+class Write(NamedTuple):
+    """New tokens and their slots, held back until the whole call has been checked."""
+
+    k_cache: Tensor
+    v_cache: Tensor
+    k: Tensor
+    v: Tensor
+    slots: Tensor
+
+    def run(self) -> None:
+        if len(self.slots) and self.k_cache.numel():
+            caches = _indexable(self.k_cache), _indexable(self.v_cache)
+            rows = _indexable(self.k.flatten(0, -3)), _indexable(self.v.flatten(0, -3))
+            _scatter(caches, rows, self.slots)

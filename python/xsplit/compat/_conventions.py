@@ -1,12 +1,14 @@
 """What the drop-in functions have in common."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
+from .._problem.checks.tensors import Axes, check_writable, tensor
 
 
 def refuse_unsupported(given: Mapping[str, Any], idle: Mapping[str, tuple[Any, ...]]) -> None:
@@ -18,8 +20,21 @@ def refuse_unsupported(given: Mapping[str, Any], idle: Mapping[str, tuple[Any, .
 
 def with_dense_rows(value: Any) -> Any:
     """FlashAttention copies a small input whose last axis is strided, where xsplit refuses it."""
-    strided = isinstance(value, Tensor) and value.dim() and value.stride(-1) != 1
-    return value.contiguous() if strided else value
+    if not isinstance(value, Tensor) or value.layout != torch.strided or not value.dim():
+        return value
+    return value if value.stride(-1) == 1 else value.contiguous()
+
+
+def small_input(
+    name: str, value: Any, dtypes: Sequence[torch.dtype], device: torch.device | None, *forms: Axes
+) -> Tensor:
+    """The operators' check of a tensor, after `with_dense_rows`."""
+    return tensor(name, with_dense_rows(value), dtypes, device, *forms)
+
+
+def check_out(out: Tensor | None, q: Tensor, value_dim: int) -> None:
+    if out is not None:
+        check_writable("out", tensor("out", out, [q.dtype], q.device, (*q.shape[:-1], value_dim)))
 
 
 def heads_first(lse: Tensor) -> Tensor:

@@ -1,64 +1,90 @@
-"""FlashAttention's `flash_attn_with_kvcache`."""
+"""FlashAttention's `flash_attn_with_kvcache`: its arguments, in `decode`'s terms."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _api
-from .._eager import append as _append
+from .._eager import append
 from .._errors import ArgumentError, ArgumentTypeError
 from .._interop.autograd import forbid_backward
-from .._planning.choices import resolve_options, wants_value_checks
-from .._problem import arguments as _operands
-from .._problem.checks.scalars import MAX_KEYS, MAX_ROWS, MAX_SPLITS, boolean, integer, number
-from .._problem.checks.tensors import INDEX_DTYPES, optional, tensor
-from .._problem.checks.values import check_values
-from .._runtime.plans import resolve
+from .._planning.choices import wants_value_checks
+from .._problem.checks.scalars import MAX_KEYS, MAX_SPLITS, boolean, integer, number
+from .._problem.checks.tensors import INDEX_DTYPES, tensor
 from .._spec.formats import FP8_DTYPES, QUERY_DTYPES
-from ._conventions import heads_first, refuse_unsupported, with_dense_rows
+from ._attend import Attention
+from ._conventions import check_out, heads_first, refuse_unsupported, small_input, with_dense_rows
+from ._local import Call, Local
 
-_IDLE = {
-    "qv": (None,),
-    "attention_chunk": (0, None),
-    "scheduler_metadata": (None,),
-    "pack_gqa": (None, True),  # xsplit always packs a group's heads
-    "sm_margin": (0,),
-}
+_IDLE = {"qv": (None,), "sinks": (None,), "s_aux": (None,)}
 _DTYPES = (*QUERY_DTYPES, *FP8_DTYPES)
-_PER_HEAD = ("alibi_slopes", "k_scale", "v_scale")
+WindowSize = tuple[int, int] | list[int] | Tensor
 
 
-def _mask(window_size: Any, causal: bool, q_len: int) -> dict[str, Any]:
-    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+def _window_sides(window_size: Any) -> tuple[int, int]:
+    def on_host(value: Any, *shape: int) -> Any:
+        if isinstance(value, Tensor):
+            return small_input("window_size", value, INDEX_DTYPES, None, shape).tolist()
+        return value
+
+    sides = on_host(window_size, 2)
+    if not isinstance(sides, tuple | list) or len(sides) != 2:
         raise ArgumentTypeError(f"window_size must be (left, right), got {window_size!r}")
-    left, right = (integer("window_size", side, -1) for side in window_size)
-    causal = boolean("causal", causal) or right == 0
-    if not causal and 0 < right < q_len - 1:
+    left, right = (integer("window_size", on_host(side), -1) for side in sides)
+    return left, right
+
+
+def _mask(left: int, right: int, chunk: int, causal: bool, q_len: int) -> tuple[Call, Local]:
+    causal = causal or right == 0
+    furthest = min(q_len, chunk or q_len) - 1  # the most keys that follow a query in its chunk
+    return (
+        {"causal": causal, "window": None if left < 0 else min(left + 1, MAX_KEYS)},
+        Local(min(chunk, MAX_KEYS), right if not causal and 0 < right < furthest else 0),
+    )
+
+
+def _check_hints(q: Tensor, metadata: Any, pack_gqa: Any, sm_margin: Any, fa_version: Any) -> None:
+    """These only steer FlashAttention's own kernels, and have no bearing on the result."""
+    if metadata is not None:
+        small_input("scheduler_metadata", metadata, [torch.int32], q.device, ["any length"])
+    if pack_gqa is not None:
+        boolean("pack_gqa", pack_gqa)
+    integer("sm_margin", sm_margin, 0)
+    integer("fa_version", fa_version, 2, 4)
+
+
+def _index(name: str, value: Any, q: Tensor, *shape: int | str) -> Tensor | None:
+    return None if value is None else small_input(name, value, INDEX_DTYPES, q.device, shape)
+
+
+def _table(
+    q: Tensor, batch: int, block_table: Any, page_table: Any, rows: Any, checks_values: bool
+) -> Tensor | None:
+    if block_table is not None and page_table is not None:
+        raise ArgumentError("pass block_table or page_table, not both")
+    name, table = ("block_table", block_table) if page_table is None else ("page_table", page_table)
+    rows = _index("cache_batch_idx", rows, q, batch)
+    table = _index(name, table, q, batch if rows is None else "rows", "max_pages")
+    if rows is None:
+        return table
+    if table is None:
+        return rows[:, None]  # each row of the cache is one long page
+    if batch and not len(table):
+        raise ArgumentError(f"{name} has no rows for cache_batch_idx to pick")
+    inside = rows.clamp(0, max(0, len(table) - 1))
+    outside = inside != rows
+    if checks_values and outside.any():
+        row = int(outside.nonzero()[0])
         raise ArgumentError(
-            f"xsplit does not support a window_size whose right side hides only some later queries;"
-            f" it must be -1, 0, or {q_len - 1} or more, got {right}"
+            f"row {row}: cache_batch_idx is {int(rows[row])}, but {name} has {len(table)} rows"
         )
-    return {"causal": causal, "window": None if left < 0 else left + 1}
-
-
-def _one_table(q: Tensor, batch: int, **tables: Tensor | None) -> Tensor | None:
-    given = [(name, table) for name, table in tables.items() if table is not None]
-    if len(given) > 1:
-        raise ArgumentError(f"pass {given[0][0]} or {given[1][0]}, not both")
-    if not given:
-        return None
-    name, table = given[0][0], with_dense_rows(given[0][1])
-    if name == "cache_batch_idx":
-        # Each row of the cache is one long page.
-        return tensor(name, table, INDEX_DTYPES, q.device, [batch])[:, None]
-    return tensor(name, table, INDEX_DTYPES, q.device, (batch, "max_pages"))
+    return table[inside].masked_fill_(outside[:, None], -1)
 
 
 def _lengths(cache_seqlens: Any, q: Tensor, batch: int) -> Tensor:
     if isinstance(cache_seqlens, Tensor):
-        given = with_dense_rows(cache_seqlens)
-        return tensor("cache_seqlens", given, INDEX_DTYPES, q.device, [batch])
+        return small_input("cache_seqlens", cache_seqlens, INDEX_DTYPES, q.device, [batch])
     length = integer("cache_seqlens", cache_seqlens, 0, MAX_KEYS)
     return q.new_full((batch,), length, dtype=torch.int32)
 
@@ -67,95 +93,38 @@ def _per_head(name: str, values: Any, q: Tensor, batch: int, heads: int) -> Tens
     """`[heads]`, or `[B, heads]` where the rows are not certain to be equal."""
     if values is None:
         return None
-    if isinstance(values, Tensor) and values.shape == (batch, heads) and batch:
-        values = values[0] if batch == 1 or values.stride(0) == 0 else values
-    forms: tuple[list[int], ...] = ([heads], [batch, heads], [1], [])
-    values = tensor(name, with_dense_rows(values), [torch.float32], q.device, *forms)
-    return values if values.dim() == 2 else values.expand(heads).contiguous()
+    dense = small_input(name, values, [torch.float32], q.device, [heads], [batch, heads], [1], [])
+    if dense.dim() < 2:
+        return dense.expand(heads).contiguous()
+    return dense[0] if batch == 1 or (batch and values.stride(0) == 0) else dense
 
 
-def _for_request(call: dict[str, Any], b: int) -> dict[str, Any]:
-    own = {name: call[name][b] for name in _PER_HEAD if _varies(call[name])}
-    rows = ["seq_lens", "seq_starts", "block_table"]
-    if call["block_table"] is None:
-        rows += ["k_cache", "v_cache"]
-    if call["cu_seqlens_q"] is None:
-        rows.append("q")
-    else:
-        own["cu_seqlens_q"] = call["cu_seqlens_q"][b : b + 2]
-    return call | own | {name: call[name][b : b + 1] for name in rows if call[name] is not None}
-
-
-def _varies(values: Tensor | None) -> bool:
-    return values is not None and values.dim() == 2
-
-
-def _calls(call: dict[str, Any]) -> list[dict[str, Any]]:
-    """`decode` takes slopes and scales by head, so those given by request need a call each."""
-    if not any(_varies(call[name]) for name in _PER_HEAD):
-        return [call]
-    requests = [_for_request(call, b) for b in range(len(call["seq_lens"]))]
-    return requests or [call | dict.fromkeys(_PER_HEAD)]
-
-
-def _attend(call: dict[str, Any], num_splits: int | None, return_lse: bool) -> Any:
-    calls = _calls(call)
-    if len(calls) == 1:
-        return _api.decode(**calls[0], num_splits=num_splits, return_lse=return_lse)
-    results = [_api.decode(**own, num_splits=num_splits, return_lse=True) for own in calls]
-    outs, lses = zip(*results, strict=True)
-    if call["cu_seqlens_q"] is None:
-        out, lse = torch.cat(outs), torch.cat(lses)
-    else:
-        request = _append.Tokens.of(call["q"], call["cu_seqlens_q"]).request
-        own_rows = (request, torch.arange(len(request), device=request.device))
-        out, lse = torch.stack(outs)[own_rows], torch.stack(lses)[own_rows]
-    return (out, lse) if return_lse else out
-
-
-def _rehearse(call: dict[str, Any], num_splits: int | None, checks_values: bool) -> None:
-    """Raises whatever `_attend` would, while the cache is still untouched."""
-    for own in _calls(call):
-        check, given, settings = _operands.of_decode(**own)
-        problem = check(given, *settings)
-        if checks_values:
-            check_values(problem, given)
-    options = resolve_options(None, num_splits, None)
-    resolve(problem.shape, problem.device, options, MAX_ROWS, None)
-
-
-def _append_to_cache(
-    call: dict[str, Any],
+def _prepare_append(
+    call: Call,
     k: Any,
     v: Any,
     bounds: Tensor | None,
-    rotary: _append.Rotary | None,
+    rotary: append.Rotary | None,
     rotates_by_query: bool,
-    num_splits: int | None,
-) -> dict[str, Any]:
-    """Writes the new tokens, and gives the call that attends to them."""
+    checks_values: bool,
+) -> tuple[Call, append.Write | None]:
+    """The call that attends to the new tokens too, and the write that must come before it."""
     q, k_cache, v_cache, before = (call[name] for name in ("q", "k_cache", "v_cache", "seq_lens"))
-    call = call | {
-        "seq_lens": before + _append.count_new_tokens(k, v, bounds, k_cache, v_cache, len(before))
-    }
+    added = append.count_new_tokens(k, v, bounds, k_cache, v_cache, len(before))
+    call = call | {"seq_lens": before + added}
     if rotary is not None:
-        rotary.check(q, len(before))
-    eager = not torch.compiler.is_compiling()
-    checks_values = eager and (wants_value_checks() or q.device.type == "cpu")
+        rotary.check(q)
     if checks_values:
-        _append.check_append_values(before, bounds, len(k))
+        append.check_append_values(before, bounds, len(k))
     if not len(before):
-        return call
-    tokens = _append.Tokens.of(k, bounds)
-    slots = _append.slots_for(tokens, before, call["block_table"], k_cache, checks_values)
-    if eager:
-        _rehearse(call, num_splits, checks_values)
+        return call, None
+    tokens = append.Tokens.of(k, bounds)
+    slots = append.slots_for(tokens, before, call["block_table"], k_cache, checks_values)
     if rotary is not None:
-        queries = _append.Tokens.of(q, call["cu_seqlens_q"])
+        queries = append.Tokens.of(q, call["cu_seqlens_q"])
         call["q"] = rotary.apply(q, queries, rotates_by_query, checks_values)
         k = rotary.apply(k, tokens, True, checks_values)
-    _append.write(k_cache, v_cache, k, v, slots)
-    return call
+    return call, append.Write(k_cache, v_cache, k, v, slots)
 
 
 def flash_attn_with_kvcache(
@@ -172,7 +141,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -187,27 +156,36 @@ def flash_attn_with_kvcache(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    attention_chunk: int | None = 0,
+    scheduler_metadata: Tensor | None = None,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    fa_version: int = 2,
+    out: Tensor | None = None,
     **unsupported: Any,
 ) -> Any:
-    """FlashAttention 2's function, with the keywords of version 3.
+    """FlashAttention 2's function, with the keywords of version 3 and of vLLM's fork.
 
     `cache_seqlens` is the length before `k` and `v` are appended in place. The lse is `[B, H, Q]`,
     or `[H, T]` with `cu_seqlens_q`, and +inf for an empty row.
     """
     refuse_unsupported(unsupported, _IDLE)
     q_axes = ("B", "Q", "Hq", "D") if cu_seqlens_q is None else ("T", "Hq", "D")
-    q = tensor("q", with_dense_rows(q), _DTYPES, None, q_axes)
+    q = small_input("q", q, _DTYPES, None, q_axes)
     tensor("k_cache", k_cache, _DTYPES, q.device, ("pages", "P", "Hkv", q.size(-1)))
     tensor("v_cache", v_cache, [k_cache.dtype], q.device, (*k_cache.shape[:3], "Dv"))
     if q.dtype in FP8_DTYPES:
         q = q.bfloat16()  # exact, and the dtype of version 3's result
+    check_out(out, q, v_cache.size(-1))
+    _check_hints(q, scheduler_metadata, pack_gqa, sm_margin, fa_version)
     batch, q_len = q.shape[:2]
-    if cu_seqlens_q is not None:
-        batch = len(tensor("cu_seqlens_q", cu_seqlens_q, INDEX_DTYPES, q.device, ["B + 1"])) - 1
-        q_len = integer("max_seqlen_q", max_seqlen_q, 0)
-    table = _one_table(
-        q, batch, block_table=block_table, page_table=page_table, cache_batch_idx=cache_batch_idx
-    )
+    if (cu_seqlens_q := _index("cu_seqlens_q", cu_seqlens_q, q, "B + 1")) is not None:
+        if (batch := len(cu_seqlens_q) - 1) < 0:
+            raise ArgumentError("cu_seqlens_q needs at least 1 entry, got 0")
+        q_len = min(integer("max_seqlen_q", max_seqlen_q, min(1, len(q))), len(q))
+    eager = not torch.compiler.is_compiling()
+    checks_values = eager and (q.is_cpu or wants_value_checks())
+    table = _table(q, batch, block_table, page_table, cache_batch_idx, checks_values)
     if table is None:
         if len(k_cache) < batch:
             raise ArgumentError(f"k_cache has {len(k_cache)} rows for {batch} requests")
@@ -218,7 +196,9 @@ def flash_attn_with_kvcache(
             raise ArgumentError("k and v need cache_seqlens, which says where to append them")
         cache_seqlens = k_cache.size(1) * (1 if table is None else table.size(1))
     lengths = _lengths(cache_seqlens, q, batch)
-    optional("cache_leftpad", cache_leftpad, INDEX_DTYPES, q.device, [batch])
+    left, right = _window_sides(window_size)
+    chunk = 0 if attention_chunk is None else integer("attention_chunk", attention_chunk, 0)
+    mask, local = _mask(left, right, chunk, boolean("causal", causal), q_len)
     kv_heads = k_cache.size(2)
     k_scale = _per_head("k_descale", k_descale, q, batch, kv_heads)
     if (q_scale := _per_head("q_descale", q_descale, q, batch, kv_heads)) is not None:
@@ -229,32 +209,109 @@ def flash_attn_with_kvcache(
         "v_cache": v_cache,
         "seq_lens": lengths,
         "block_table": table,
-        "seq_starts": cache_leftpad,
+        "seq_starts": _index("cache_leftpad", cache_leftpad, q, batch),
         "cu_seqlens_q": cu_seqlens_q,
-        "max_q_len": None if cu_seqlens_q is None else max_seqlen_q,
+        "max_q_len": None if cu_seqlens_q is None else q_len,
         "scale": None if softmax_scale is None else number("softmax_scale", softmax_scale),
         "softcap": softcap if number("softcap", softcap) > 0 else None,
         "alibi_slopes": _per_head("alibi_slopes", alibi_slopes, q, batch, q.size(-2)),
         "k_scale": k_scale,
         "v_scale": _per_head("v_descale", v_descale, q, batch, kv_heads),
-        **_mask(window_size, causal, q_len),
+        **mask,
     }
     splits = integer("num_splits", num_splits, 0, MAX_SPLITS) or None
     return_lse = boolean("return_softmax_lse", return_softmax_lse)
 
-    rotary = None
-    if rotary_cos is not None or rotary_sin is not None or rotary_seqlens is not None:
+    rotary, rotary_seqlens = None, _index("rotary_seqlens", rotary_seqlens, q, batch)
+    if rotary_cos is not None or rotary_sin is not None:
         interleaved = boolean("rotary_interleaved", rotary_interleaved)
         starts = lengths if rotary_seqlens is None else rotary_seqlens
-        rotary = _append.Rotary(rotary_cos, rotary_sin, interleaved, starts)  # type: ignore[arg-type]
+        cos, sin = with_dense_rows(rotary_cos), with_dense_rows(rotary_sin)
+        rotary = append.Rotary(cos, sin, interleaved, starts)
     if not appends and (rotary is not None or cu_seqlens_k_new is not None):
         raise ArgumentError("rotary_cos, rotary_sin and cu_seqlens_k_new need k and v to append")
     with torch.no_grad():
+        write = None
         if appends:
-            by_query = causal or tuple(window_size) != (-1, -1)
-            k, v = with_dense_rows(k), with_dense_rows(v)
-            call = _append_to_cache(call, k, v, cu_seqlens_k_new, rotary, by_query, splits)
-        result = _attend(call, splits, return_lse)
-        if return_lse:
-            result = result[0], heads_first(result[1])
-    return forbid_backward(result, (q, k_cache, v_cache, k, v, alibi_slopes), None)
+            by_query = causal or chunk > 0 or (left, right) != (-1, -1)
+            new = (with_dense_rows(k), with_dense_rows(v), with_dense_rows(cu_seqlens_k_new))
+            call, write = _prepare_append(call, *new, rotary, by_query, checks_values)
+        attention = Attention(call, local, splits, return_lse)
+        if checks_values:
+            attention.check_regrouped_lengths()
+        if write is not None:
+            if eager:
+                attention.rehearse(checks_values)
+            write.run()
+        attended, lse = attention.run()
+        if out is not None:
+            attended = out.copy_(attended)
+        result = attended if lse is None else (attended, heads_first(lse))
+    inputs = (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes)
+    return forbid_backward(result, (*inputs, q_descale, k_descale, v_descale), out)
+
+
+def flash_attn_3_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    attention_chunk: int | None = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+    **others: Any,
+) -> Any:
+    """`flash_attn_with_kvcache` with version 3's order of arguments, and its -inf for no keys."""
+    result = flash_attn_with_kvcache(
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
+        cache_leftpad, qv=qv, page_table=page_table, cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k_new=cu_seqlens_k_new, max_seqlen_q=max_seqlen_q, rotary_seqlens=rotary_seqlens,
+        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, softmax_scale=softmax_scale,
+        causal=causal, window_size=window_size, attention_chunk=attention_chunk, softcap=softcap,
+        rotary_interleaved=rotary_interleaved, scheduler_metadata=scheduler_metadata,
+        num_splits=num_splits, pack_gqa=pack_gqa, sm_margin=sm_margin,
+        return_softmax_lse=return_softmax_lse, **others,
+    )  # fmt: skip
+    if not return_softmax_lse:
+        return result
+    out, lse = result
+    return out, lse.masked_fill(lse == math.inf, -math.inf)
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """An empty `scheduler_metadata`: xsplit schedules on the device, from each call's lengths."""
+    lengths = small_input("cache_seqlens", cache_seqlens, INDEX_DTYPES, None, ["B"])
+    return lengths.new_empty(0, dtype=torch.int32)

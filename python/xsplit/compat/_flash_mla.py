@@ -9,17 +9,17 @@ from torch import Tensor
 from .. import _api
 from .._eager.latents import SparseKV
 from .._errors import ArgumentError
+from .._interop.autograd import forbid_backward
 from .._problem.checks.scalars import boolean
 from .._problem.checks.tensors import INDEX_DTYPES, optional, tensor
 from .._spec.formats import HALF_DTYPES, LATENT_FP8, LATENT_VALUE_DIM, PACKED_FORMATS, QUERY_DTYPES
-from ._conventions import heads_first, refuse_unsupported
+from ._conventions import check_out, heads_first, refuse_unsupported
 
 _FORMAT_OF_WIDTH = {packed.head_dim: name for name, packed in PACKED_FORMATS.items()}
 _FP8_OF_DTYPE = {torch.uint8: "e4m3fn", torch.int8: "e4m3fn"} | {
     fp8.dtype: name for name, fp8 in LATENT_FP8.items()
 }
 _IDLE = {"num_splits": (None,), "descale_q": (None,), "descale_k": (None,)}
-_CACHE_AXES = ("pages", "P", 1, "width")
 _MAIN_NAMES = ("k_cache", "indices", "topk_length")
 _EXTRA_NAMES = ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
 
@@ -37,7 +37,8 @@ def _sparse_part(
     q: Tensor, packed: bool, names: tuple[str, str, str], cache: Any, indices: Any, lengths: Any
 ) -> SparseKV:
     batch, q_len = q.shape[:2]
-    tensor(names[0], cache, list(_FP8_OF_DTYPE) if packed else HALF_DTYPES, q.device, _CACHE_AXES)
+    dtypes = list(_FP8_OF_DTYPE) if packed else HALF_DTYPES
+    tensor(names[0], cache, dtypes, q.device, ("pages", "P", 1, "width"))
     tensor(names[1], indices, INDEX_DTYPES, q.device, (batch, q_len, "topk"))
     optional(names[2], lengths, INDEX_DTYPES, q.device, [batch])
     if lengths is not None and q_len != 1:
@@ -47,6 +48,42 @@ def _sparse_part(
         return SparseKV(cache, indices, format="plain", lengths=lengths)
     format, fp8 = _FORMAT_OF_WIDTH[q.size(-1)], _FP8_OF_DTYPE[cache.dtype]
     return SparseKV(cache.view(torch.uint8), indices, format=format, fp8=fp8, lengths=lengths)
+
+
+def _dense(
+    q: Tensor, cache: Any, table: Any, lengths: Any, out: Tensor | None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """`mla_decode` has one KV head, so each takes a call with its group of query heads."""
+    kv_heads = tensor("k_cache", cache, [q.dtype], q.device, ("pages", "P", "Hkv", "width")).size(2)
+    if not kv_heads or q.size(2) % kv_heads:
+        raise ArgumentError(f"q's {q.size(2)} heads must be a multiple of k_cache's {kv_heads}")
+    tensor("cache_seqlens", lengths, INDEX_DTYPES, q.device, [len(q)])
+    options |= {"seq_lens": lengths, "block_table": table, "return_lse": True}
+    if kv_heads == 1:
+        return _api.mla_decode(q, cache[:, :, 0], out=out, **options)
+    groups = q.unflatten(2, (kv_heads, q.size(2) // kv_heads))
+    parts = [_api.mla_decode(groups[:, :, h], cache[:, :, h], **options) for h in range(kv_heads)]
+    joined, lse = (torch.cat(results, 2) for results in zip(*parts, strict=True))
+    return joined if out is None else out.copy_(joined), lse
+
+
+def _sparse(
+    q: Tensor, parts: list[SparseKV], sink: Tensor | None, out: Tensor | None, scale: Any
+) -> tuple[Tensor, Tensor]:
+    # Flattening any other out could copy it, and the result would be lost.
+    in_place = out is not None and (out.is_contiguous() or 1 in q.shape[:2])
+    rows, lse = _api.sparse_decode(
+        q.flatten(0, 1), *parts, scale=scale, return_lse=True,
+        out=out.flatten(0, 1) if out is not None and in_place else None,
+    )  # fmt: skip
+    if sink is not None:
+        # Applied here, because an lse that a large sink has swamped could not be recovered.
+        rows.mul_((lse - sink).sigmoid().masked_fill(lse == -math.inf, 0)[..., None])
+    if out is None:
+        out = rows.unflatten(0, q.shape[:2])
+    elif not in_place:
+        out.copy_(rows.unflatten(0, q.shape[:2]))
+    return out, lse.unflatten(0, q.shape[:2])
 
 
 def flash_mla_with_kvcache(
@@ -66,6 +103,7 @@ def flash_mla_with_kvcache(
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
+    out: Tensor | None = None,
     **unsupported: Any,
 ) -> tuple[Tensor, Tensor]:
     """FlashMLA's function: dense, or sparse with `indices`. Gives out and `lse [B, H, Q]`.
@@ -77,6 +115,7 @@ def flash_mla_with_kvcache(
     if head_dim_v != LATENT_VALUE_DIM:
         raise ArgumentError(f"head_dim_v must be {LATENT_VALUE_DIM}, got {head_dim_v!r}")
     tensor("q", q, QUERY_DTYPES, None, *[("B", "Q", "H", width) for width in _FORMAT_OF_WIDTH])
+    check_out(out, q, LATENT_VALUE_DIM)
     packed = boolean("is_fp8_kvcache", is_fp8_kvcache)
     extra = (extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
     if indices is None:
@@ -85,12 +124,9 @@ def flash_mla_with_kvcache(
         for name, value in sparse_only.items():
             if value is not None:
                 raise ArgumentError(f"{name} is for sparse attention, so it needs indices")
-        tensor("k_cache", k_cache, [q.dtype], q.device, _CACHE_AXES)
-        lengths = tensor("cache_seqlens", cache_seqlens, INDEX_DTYPES, q.device, [len(q)])
-        out, lse = _api.mla_decode(
-            q, k_cache[:, :, 0], lengths, block_table, scale=softmax_scale, causal=causal,
-            return_lse=True,
-        )  # fmt: skip
+        out, lse = _dense(
+            q, k_cache, block_table, cache_seqlens, out, scale=softmax_scale, causal=causal
+        )
         return out, heads_first(lse)
 
     if boolean("causal", causal):
@@ -99,9 +135,8 @@ def flash_mla_with_kvcache(
     parts = [_sparse_part(q, packed, _MAIN_NAMES, k_cache, indices, topk_length)]
     if any(value is not None for value in extra):
         parts.append(_sparse_part(q, packed, _EXTRA_NAMES, *extra))
-    out, lse = _api.sparse_decode(q.flatten(0, 1), *parts, scale=softmax_scale, return_lse=True)
-    if attn_sink is not None:
-        # Applied here, because an lse that a large sink has swamped could not be recovered.
-        share = (lse - attn_sink).sigmoid().masked_fill(lse == -math.inf, 0)
-        out = out.mul_(share[..., None])
-    return out.unflatten(0, q.shape[:2]), heads_first(lse.unflatten(0, q.shape[:2]))
+    with torch.no_grad():
+        attended, lse = _sparse(q, parts, attn_sink, out, softmax_scale)
+    return forbid_backward(
+        (attended, heads_first(lse)), (q, k_cache, extra_k_cache, attn_sink), out
+    )
