@@ -1,5 +1,8 @@
+import copy
+import warnings
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import pairwise, product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,6 +27,7 @@ MODELS = {
         {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
     ),
     "llama": (transformers.LlamaConfig, {}),
+    "doge": (transformers.DogeConfig, {}),  # builds a mask of its own on the one that it is given
 }
 # For each row of the batch, the prompt's hidden positions.
 PADDING = {"none": ([], [], []), "left": ([], [0, 1, 2], [0]), "holes": ([4, 5], [0, 3], [2])}
@@ -34,12 +38,12 @@ def registered():
     xsplit.integrations.transformers.register()
 
 
-def tiny(name, implementation, device="cpu", dtype=torch.float32):
+def tiny(name, implementation, device="cpu", dtype=torch.float32, head_dim=64, **changes):
     kind, options = MODELS[name]
     config = kind(
-        vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=LAYERS, head_dim=64,
+        vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=LAYERS,
         num_attention_heads=4, num_key_value_heads=2, initializer_range=0.3, pad_token_id=0,
-        bos_token_id=None, eos_token_id=None, **options,
+        bos_token_id=None, eos_token_id=None, head_dim=head_dim, **options, **changes,
     )  # fmt: skip
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
@@ -195,13 +199,191 @@ def test_a_callers_masks_and_biases_are_honoured(kind, q_len):
     assert_out_close(got, exact(q, k, v, scores, options.get("sinks")))
 
 
-def test_a_mask_edited_in_place_is_read_again():
-    mask = transformers.AttentionMaskInterface()["xsplit"](
-        batch_size=1, q_length=1, kv_length=9, q_offset=8
+def own_mask(device="cpu"):
+    return transformers.AttentionMaskInterface()["xsplit"](
+        batch_size=1, q_length=1, kv_length=9, q_offset=7, device=device
     )
-    mask[..., 2:5] = -torch.inf
-    q, k, v = torch.randn(1, 2, 1, 16), *torch.randn(2, 1, 2, 9, 16)
-    assert_out_close(attention(q, k, v, mask), exact(q, k, v, mask))
+
+
+def one_step(device="cpu", dtype=torch.float32):
+    torch.manual_seed(0)
+    return [t.to(device, dtype) for t in (torch.randn(1, 2, 1, 16), *torch.randn(2, 1, 2, 9, 16))]
+
+
+def in_layer(index, *inputs):
+    return AttentionInterface()["xsplit"](SimpleNamespace(layer_idx=index), *inputs)[0]
+
+
+ROUTES = {
+    "in place": lambda mask: mask,
+    "data": lambda mask: mask.data,
+    "dlpack": lambda mask: torch.from_dlpack(mask),
+}
+EDITS = {"hide": (slice(2, 5), -torch.inf), "reveal": (8, 0.0), "bias": (3, 2.5)}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("reads_values", [True, False], ids=["as on a CPU", "as on a GPU"])
+def test_an_edited_mask_is_read_again(mode, reads_values, monkeypatch):
+    if not reads_values:
+        monkeypatch.setattr(torch, "equal", lambda *_: True)
+    layers = {"before the step": ([], 0), "between layers": ([0], 1), "between steps": ([0, 1], 0)}
+    for route, edit, when in product(ROUTES, EDITS, layers):
+        # What torch does not count, the host cannot see within a step.
+        unseen = when == "between layers" or (when, edit) == ("before the step", "bias")
+        if unseen and route != "in place" and not reads_values:
+            continue
+        with mode():
+            inputs, mask, (earlier, layer) = one_step(), own_mask(), layers[when]
+            for index in earlier:
+                in_layer(index, *inputs, mask)
+            where, value = EDITS[edit]
+            ROUTES[route](mask)[..., where] = value
+            assert_out_close(in_layer(layer, *inputs, mask), exact(*inputs, mask))
+
+
+def test_a_copy_of_a_mask_is_read_for_itself():
+    with torch.inference_mode():
+        inputs, mask = one_step(), copy.deepcopy(own_mask())
+        mask[..., 3] = 2.5
+        assert_out_close(attention(*inputs, mask), exact(*inputs, mask))
+
+
+@pytest.mark.parametrize("made", ["outside", "inside"])
+def test_a_compiled_step_reads_an_edited_mask(made):
+    torch.compiler.reset()
+    attend, inputs, outer = AttentionInterface()["xsplit"], one_step(), own_mask()
+    make_mask = transformers.AttentionMaskInterface()["xsplit"]
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(mask, change):
+        if made == "inside":
+            mask = make_mask(batch_size=1, q_length=1, kv_length=9, q_offset=7)
+            mask += change
+        return attend(None, *inputs, mask)[0]
+
+    change = torch.zeros(9)
+    step(outer, change)
+    change[1], change[3] = -torch.inf, 2.5
+    outer += change
+    assert_out_close(step(outer, change), exact(*inputs, outer))
+
+
+@pytest.mark.gpu
+def test_a_captured_step_reads_an_edited_mask():
+    inputs, mask, graph = one_step("cuda", torch.float16), own_mask("cuda"), torch.cuda.CUDAGraph()
+    attention(*inputs, mask.clone())
+    with torch.cuda.graph(graph):
+        out = attention(*inputs, mask)
+    mask[..., 1], mask[..., 3] = -torch.inf, 2.5
+    graph.replay()
+    assert_out_close(out, exact(*inputs, mask))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_layers_of_a_step_share_one_list_and_no_bias(mode, monkeypatch):
+    calls, decode = [], xsplit.decode
+
+    def spy(*inputs, **options):
+        calls.append((inputs[3], options.get("rel_bias")))
+        return decode(*inputs, **options)
+
+    monkeypatch.setattr("xsplit._api.decode", spy)
+    with mode():
+        tiny("llama", "xsplit")(torch.ones(2, 1, dtype=torch.long))
+    (first_lengths, first_bias), (lengths, bias) = calls
+    assert lengths is first_lengths and first_bias is None and bias is None
+
+
+class BuildsOnItsMaskConfig(transformers.LlamaConfig):
+    model_type = "builds_on_its_mask"
+
+
+class BuildsOnItsMask(transformers.LlamaModel):
+    config_class = BuildsOnItsMaskConfig
+
+
+def test_only_a_model_known_to_need_no_mask_goes_without():
+    transformers.AutoModel.register(BuildsOnItsMaskConfig, BuildsOnItsMask, exist_ok=True)
+    make_mask = transformers.AttentionMaskInterface()["xsplit"]
+    sizes = {"batch_size": 1, "q_length": 4, "kv_length": 4}
+    assert make_mask(**sizes, config=transformers.LlamaConfig()) is None
+    for config in (transformers.DogeConfig(), BuildsOnItsMaskConfig(), None):
+        assert torch.equal(
+            make_mask(**sizes, config=config)[0, 0] == 0, torch.ones(4, 4).tril() > 0
+        )
+
+
+@pytest.mark.parametrize("q_len", [1, 3])
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [(torch.int64, (1, 1, 1, 9)), (torch.uint8, (1, 1, 1, 9)), (torch.bool, (1, 1, 2, 9)),
+     (torch.float32, (1, 1, 1, 8)), (torch.float32, (1, 9))],
+)  # fmt: skip
+def test_a_mask_with_no_meaning_is_named(dtype, shape, q_len):
+    inputs = torch.zeros(1, 2, q_len, 16), *torch.zeros(2, 1, 2, 9, 16)
+    with pytest.raises(xsplit.XsplitError, match="attention_mask"):
+        attention(*inputs, torch.ones(shape, dtype=dtype))
+
+
+@pytest.mark.parametrize("cache_kind", ["dynamic", "static"])
+def test_float32_weights_under_autocast_are_served(cache_kind):
+    single = logits_by_steps(tiny("llama", "eager"), cache_kind, "left")
+    with torch.autocast("cpu", torch.bfloat16), xsplit.trace() as calls:
+        got, eager = (
+            logits_by_steps(tiny("llama", kind), cache_kind, "left") for kind in ("xsplit", "eager")
+        )
+    assert [entry.backend for entry in calls] == ["torch"] * LAYERS * STEPS
+    assert (got - single).norm() < 1.5 * (eager - single).norm()
+
+
+def test_autocast_rounds_the_inputs_and_nothing_else():
+    q, k, v = one_step()
+    with torch.autocast("cpu", torch.bfloat16):
+        got = attention(20 * q, k, v.bfloat16(), None)
+    assert got.dtype == torch.bfloat16
+    assert_out_close(got, exact(*(t.bfloat16() for t in (20 * q, k, v))))
+
+
+def bloom():
+    config = transformers.BloomConfig(vocab_size=64, hidden_size=32, n_layer=LAYERS, n_head=2)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="xsplit").eval()
+
+
+UNSERVED = {
+    "head width, 12": lambda: tiny("llama", "xsplit", head_dim=12),
+    "float64": lambda: tiny("llama", "xsplit", dtype=torch.float64),
+    "training mode": lambda: tiny("llama", "xsplit", attention_dropout=0.1).train(),
+    "BloomModel does not use": bloom,
+}
+
+
+def fallback_warnings(run):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run()
+    return [str(entry.message) for entry in caught if entry.category is xsplit.FallbackWarning]
+
+
+@pytest.mark.parametrize("reason", UNSERVED)
+def test_a_model_that_is_not_served_warns_once(reason):
+    model, tokens = UNSERVED[reason](), batch_with("none")[0]
+    (message,) = fallback_warnings(lambda: model.generate(tokens, max_new_tokens=4))
+    assert reason in message
+
+
+def test_a_compiled_model_that_is_not_served_warns_once():
+    torch.compiler.reset()
+    model = tiny("llama", "xsplit", head_dim=12)
+    step = torch.compile(model, fullgraph=True, backend="aot_eager")
+    (message,) = fallback_warnings(lambda: logits_by_steps(model, "static", "none", step))
+    assert "head width, 12" in message
+
+
+def test_a_model_that_is_served_does_not_warn():
+    assert not fallback_warnings(
+        lambda: logits_by_steps(tiny("llama", "xsplit"), "dynamic", "left")
+    )
 
 
 @pytest.mark.parametrize("name", ["indices", "block_indices", "output_attentions", "cu_seq_lens_q"])

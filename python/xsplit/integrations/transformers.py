@@ -5,14 +5,19 @@ table of one-token pages, so padding, windows, holes and the unused end of a sta
 skipped on the device, and the host never has to know which of them there are.
 """
 
+import sys
+import warnings
+from contextlib import nullcontext
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from .. import _api
-from .._errors import ArgumentError, BackendError
+from .._errors import ArgumentError, ArgumentTypeError, BackendError, FallbackWarning
 from .._spec.formats import QUERY_DTYPES
+from ._masks import read_mask, step_mask
 from ._prefill import additive, attend_in_torch
 
 __all__ = ["register"]
@@ -20,6 +25,8 @@ __all__ = ["register"]
 _NAME = "xsplit"
 # These change what attention means or returns. Models pass many other keywords, which do not.
 _UNSUPPORTED = ("indices", "block_indices", "head_mask", "output_attentions")
+# The models that have been warned of, by their config's id and the reason.
+_warned: WeakValueDictionary[tuple[int, str], Any] = WeakValueDictionary()
 
 
 def register() -> None:
@@ -30,22 +37,46 @@ def register() -> None:
         raise BackendError(f"{error}; run `pip install transformers`") from error
     AttentionInterface.register(_NAME, _attention)
     AttentionMaskInterface.register(_NAME, _mask)
+    # Runs while torch.compile traces, in place of breaking the graph. Marked only here, because
+    # marking imports the compiler.
+    torch.compiler.assume_constant_result(_warn_of_layer)
 
 
-def _list_keys(visible: Tensor) -> tuple[Tensor, Tensor]:
-    """From bool `[B, S]`: each row's visible positions, in order and then padding; their count."""
-    batch, keys = visible.shape
-    places = torch.where(visible, visible.cumsum(1) - 1, keys)  # hidden keys share a spare place
-    index = torch.arange(keys, dtype=torch.int32, device=visible.device)
-    positions = index.new_zeros(batch, keys + 1).scatter(1, places, index.expand(batch, keys))
-    return positions[:, :keys], visible.sum(1, dtype=torch.int32)
+def _warn_once(config: Any, reason: str) -> None:
+    if (id(config), reason) not in _warned:
+        message = f"xsplit does not serve this model's decode steps: {reason}"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+        _warned[id(config), reason] = config
+
+
+def _warn_of_layer(module: Any, reason: str) -> None:
+    _warn_once(getattr(module, "config", type(module)), f"{reason}, so torch's attention runs")
+
+
+def _model_class(config: Any) -> Any:
+    """transformers' own class for this config. None for other models, of which nothing is known."""
+    from transformers import MODEL_MAPPING
+
+    found = MODEL_MAPPING.get(type(config), None)
+    return found if getattr(found, "__module__", "").startswith("transformers.models.") else None
 
 
 def _accepts_implied_mask(config: Any) -> bool:
-    """Models written for SDPA take None for a plain causal mask, which saves Q x S memory."""
-    from transformers import MODEL_MAPPING
+    """Whether None may stand for a plain causal mask, which saves Q x S memory.
 
-    return getattr(MODEL_MAPPING.get(type(config), None), "_supports_sdpa", False)
+    Support for SDPA is not enough: Doge has it, and builds its own mask on the one that it gets.
+    A model that also runs on FlashAttention, which takes no mask, cannot depend on one.
+    """
+    model = _model_class(config)
+    return model is not None and model._supports_sdpa and model._supports_flash_attn
+
+
+def _warn_if_never_called(config: Any) -> None:
+    model = _model_class(config)
+    if model is None or config.get_text_config() is not config:
+        return
+    if not hasattr(sys.modules[model.__module__], "ALL_ATTENTION_FUNCTIONS"):
+        _warn_once(config, f"{model.__name__} does not use transformers' attention interface")
 
 
 def _mask(
@@ -58,9 +89,11 @@ def _mask(
     """Eager attention's additive mask, the one form that every model can work on."""
     from transformers.masking_utils import sdpa_mask
 
+    config, eager = arguments.get("config"), not torch.compiler.is_compiling()
+    if eager and q_length == 1:
+        _warn_if_never_called(config)
     # To skip a mask, transformers reads the padding on the host, so a decode step never does.
-    may_skip = q_length > 1 and not torch.compiler.is_compiling()
-    may_skip = may_skip and _accepts_implied_mask(arguments.get("config"))
+    may_skip = eager and q_length > 1 and _accepts_implied_mask(config)
     visible = sdpa_mask(
         q_length=q_length,
         allow_is_causal_skip=allow_is_causal_skip and may_skip,
@@ -69,20 +102,7 @@ def _mask(
     )
     if visible is None:
         return None
-    mask = additive(visible, dtype)
-    if q_length == 1:
-        # Listed once a step, for all layers. It also shows that this mask only hides keys.
-        mask._xsplit_keys = _list_keys(visible[:, 0, 0])  # type: ignore[attr-defined]
-    return mask
-
-
-def _listed_keys(mask: Tensor, batch: int, keys: int) -> tuple[Tensor, Tensor] | None:
-    """The list that `_mask` made, unless the mask has been changed since."""
-    listed = getattr(mask, "_xsplit_keys", None)
-    if listed is None or listed[0].shape != (batch, keys):
-        return None
-    versioned = not torch.compiler.is_compiling() and not mask.is_inference()
-    return None if versioned and mask._version else listed
+    return step_mask(visible, dtype) if q_length == 1 else additive(visible, dtype)
 
 
 def _as_pages(states: Tensor) -> Tensor:
@@ -92,33 +112,6 @@ def _as_pages(states: Tensor) -> Tensor:
     return states.contiguous().as_strided((pages, 1, heads, width), (width, width, keys * width, 1))
 
 
-def _select_keys(
-    query: Tensor, key: Tensor, mask: Tensor | None, bias: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`seq_lens`, `block_table` and `rel_bias` for any mask and bias on one query."""
-    (batch, heads), (kv_heads, keys) = query.shape[:2], key.shape[1:3]
-    listed = None if mask is None else _listed_keys(mask, batch, keys)
-    if listed is None:
-        visible = query.new_ones(1, 1, dtype=torch.bool)
-        if mask is not None:
-            scores = additive(mask[..., :keys], query.dtype)
-            visible = (scores > torch.finfo(scores.dtype).min).any(1)[:, 0]
-            if mask.dtype != torch.bool or mask.size(1) > 1:
-                bias = scores if bias is None else bias + scores
-        listed = _list_keys(visible.expand(batch, keys))
-    positions, lengths = listed
-    rows = torch.arange(batch, dtype=torch.int32, device=query.device)
-    table = positions + rows[:, None] * (kv_heads * keys)
-    if bias is None:
-        return lengths, table, None
-    # rel_bias goes by distance from the last listed key.
-    backwards = (lengths[:, None] - 1 - torch.arange(keys, device=query.device)).clamp(min=0)
-    order = positions.gather(1, backwards).long()[:, None, None]
-    bias = bias.expand(batch, -1, 1, keys)
-    bias = bias.gather(3, order.expand_as(bias)).float().expand(-1, heads, -1, -1)
-    return lengths, table, bias.transpose(1, 2)
-
-
 def _decode(
     query: Tensor,
     key: Tensor,
@@ -126,12 +119,19 @@ def _decode(
     mask: Tensor | None,
     bias: Tensor | None,
     sinks: Tensor | None,
+    layer: int,
     **options: Any,
 ) -> Tensor:
     q = query.transpose(1, 2)
     q = q if q.stride(-1) == 1 else q.contiguous()
-    lengths, table, options["rel_bias"] = _select_keys(query, key, mask, bias)
-    inputs = (q, _as_pages(key), _as_pages(value), lengths, table)
+    listed, scores = read_mask(mask, key, layer)
+    if scores is not None:
+        bias = scores if bias is None else bias + scores
+    if bias is not None:
+        options["rel_bias"] = listed.by_distance(bias, query.size(1))
+    rows = torch.arange(len(key), dtype=torch.int32, device=key.device)
+    table = listed.positions + rows[:, None] * (key.size(1) * key.size(2))
+    inputs = (q, _as_pages(key), _as_pages(value), listed.lengths, table)
     if sinks is None or sinks.dim() == 1:
         sinks = sinks if sinks is None or sinks.dtype == q.dtype else sinks.float()
         return _api.decode(*inputs, sinks=sinks, **options)
@@ -140,12 +140,29 @@ def _decode(
     return (out * (lse[..., None] - sinks.transpose(1, 2)).sigmoid()).to(out.dtype)
 
 
-def _is_decode_step(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    dtypes_fit = query.dtype in QUERY_DTYPES and query.dtype == key.dtype == value.dtype
-    widths_fit = all(
-        16 <= width <= 512 and width % 8 == 0 for width in (key.size(3), value.size(3))
-    )
-    return query.size(2) == 1 and key.numel() > 0 and dtypes_fit and widths_fit
+def _obstacle(module: Any, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> str | None:
+    """Why `decode` cannot serve a step of one token."""
+    if dropout > 0 or (getattr(module, "training", False) and query.requires_grad):
+        return "it is in training mode (see model.eval())"
+    if query.dtype not in QUERY_DTYPES or not query.dtype == key.dtype == value.dtype:
+        return f"its queries, keys and values are {query.dtype}, {key.dtype} and {value.dtype}"
+    for width in (key.size(3), value.size(3)):
+        if not 16 <= width <= 512 or width % 8:
+            return f"its head width, {int(width)}, is no multiple of 8 from 16 to 512"
+    return None
+
+
+def _check_mask(mask: Any, query: Tensor, keys: int) -> None:
+    if not isinstance(mask, Tensor) or mask.dim() != 4:
+        raise ArgumentError("attention_mask must reach attention as [B, 1 or Hq, Q, S], or None")
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise ArgumentTypeError(
+            f"a 4-D attention_mask must be bool (True attends) or floating point (added to the "
+            f"scores), got {mask.dtype}; for a mask of ones and zeros, pass attention_mask.bool()"
+        )
+    scores = (*query.shape[:3], keys)
+    if any(n != 1 and n != m for n, m in zip(mask[..., :keys].shape, scores, strict=True)):
+        raise ArgumentError(f"attention_mask is {list(mask.shape)}, for scores of {list(scores)}")
 
 
 def _window_mask(query: Tensor, key: Tensor, window: int) -> Tensor:
@@ -181,14 +198,23 @@ def _attention(
             raise ArgumentError(
                 f'attn_implementation="{_NAME}" does not support {name}; use "eager" for this'
             )
-    if mask is not None and (not isinstance(mask, Tensor) or mask.dim() != 4):
-        raise ArgumentError("attention_mask must reach attention as [B, 1 or Hq, Q, S], or None")
+    if mask is not None:
+        _check_mask(mask, query, key.size(2))
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if mask is None and causal and sliding_window and sliding_window < key.size(2):
         mask = _window_mask(query, key, sliding_window)
     sinks = sinks if s_aux is None else s_aux
+    device = query.device.type
+    autocasts = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
+    if autocasts and query.dtype != torch.float64:
+        # As eager attention's products would. Rotary leaves float32 keys beside 16-bit values.
+        query, key, value = (t.to(torch.get_autocast_dtype(device)) for t in (query, key, value))
     inputs = (query, key, value, mask, position_bias, sinks)
-    trains = dropout > 0 or (getattr(module, "training", False) and query.requires_grad)
-    if _is_decode_step(query, key, value) and not trains:
-        return _decode(*inputs, scale=scaling, softcap=softcap or None), None
+    if query.size(2) == 1 and key.numel():
+        obstacle = _obstacle(module, query, key, value, dropout)
+        if obstacle is None:
+            layer = getattr(module, "layer_idx", None) or 0
+            with torch.autocast(device, enabled=False) if autocasts else nullcontext():
+                return _decode(*inputs, layer, scale=scaling, softcap=softcap or None), None
+        _warn_of_layer(module, obstacle)
     return attend_in_torch(*inputs, causal, scaling, softcap, dropout), None
