@@ -124,7 +124,7 @@ class Workload:
 
     def gated(self, plan_record: str) -> Contender:
         """xsplit on a stored plan, once it has passed the gate's bounds on this workload."""
-        plan = xsplit.Plan.from_json(plan_record)
+        plan = xsplit.Plan.from_json(plan_record, exact=True)
         got = self.xsplit(plan=plan, return_lse=True)(0)
         assert_close(got, self.expected, self.calls[0].tolerance)
         return self.xsplit(plan=plan)

@@ -1,6 +1,6 @@
 """Split-KV decode attention for NVIDIA and AMD GPUs."""
 
-from . import compat, distributed, integrations, reference
+from . import _pickled_names, compat, distributed, integrations, reference
 from ._api import decode, merge_states, mla_decode, sparse_decode, write_latents
 from ._eager.latents import SparseKV
 from ._errors import (
@@ -9,6 +9,7 @@ from ._errors import (
     BackendError,
     CapacityError,
     FallbackWarning,
+    StalePlanWarning,
     XsplitError,
 )
 from ._planning.plan import Plan
@@ -31,6 +32,7 @@ __all__ = [
     "SparseKV",
     "SparseShape",
     "SplitConfig",
+    "StalePlanWarning",
     "StepTable",
     "XsplitError",
     "__version__",
@@ -46,3 +48,5 @@ __all__ = [
     "trace",
     "write_latents",
 ]
+
+_pickled_names.register()

@@ -23,3 +23,7 @@ class BackendError(XsplitError, RuntimeError):
 
 class FallbackWarning(UserWarning):
     """A GPU call is served by a slower backend than it could be."""
+
+
+class StalePlanWarning(UserWarning):
+    """A stored plan was tuned anew, since this release runs it otherwise than it records."""

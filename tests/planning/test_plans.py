@@ -1,20 +1,15 @@
-"""Plans, their stored form, and the options that come from the environment."""
+"""Plans, and the options that come from the environment."""
 
 import dataclasses
-import json
-from pathlib import Path
 
 import pytest
 import torch
 
 import xsplit
 from xsplit._gate import Dense
-from xsplit._planning import stored as _plan_json
-from xsplit._planning.kernels import split_kernels
 
 SHAPE = xsplit.GqaShape(8, 2, 128, torch.bfloat16)
 ARGUMENTS = Dense((1000, 24), q_len=2).build(torch.device("cpu")).arguments
-STORED = sorted((Path(__file__).parent / "stored_plans").glob("*.json"))
 
 
 def plan(**options):
@@ -81,102 +76,6 @@ def test_a_plan_for_another_shape_raises():
     other = xsplit.plan(xsplit.GqaShape(8, 2, 128, torch.float16), max_rows=4, device="cpu")
     with pytest.raises(ValueError, match=r"plan is for .*float16"):
         traced(plan=other)
-
-
-@pytest.mark.parametrize(
-    "shape", [SHAPE, xsplit.MlaShape(16, torch.float16), xsplit.SparseShape(8, "plain", 576)]
-)
-@pytest.mark.parametrize(
-    "options", [{}, {"policy": "per_token"}, {"num_splits": xsplit.StepTable({512: 2}, 9)}]
-)
-def test_json_round_trip(shape, options):
-    made = xsplit.plan(shape, max_rows=96, max_seq_len=4096, device="cpu", **options)
-    for text in (made.to_json(), "\ufeff" + made.to_json().replace("\n", "\r\n")):
-        assert xsplit.Plan.from_json(text) == made
-
-
-def test_stored_plans_open_whole():
-    assert {json.loads(path.read_text())["version"] for path in STORED} == {1, 2}
-    for path in STORED:
-        record, stored = json.loads(path.read_text()), xsplit.Plan.from_json(path.read_text())
-        assert json.loads(stored.to_json()) == record
-        assert stored.shape.operator == record["operator"]
-        assert stored.schedule.label == record["schedule"]
-        for name in ("backend", "policy", "max_rows", "max_seq_len"):
-            assert getattr(stored, name) == record[name]
-        parts = [stored.device, *stored.kernels]
-        for part, fields in zip(parts, [record["device"], *record["kernels"]], strict=True):
-            assert fields.items() <= vars(part).items()
-
-
-def test_a_version_1_plan_keeps_its_kernels_where_new_plans_fold():
-    stored = xsplit.Plan.from_json((STORED[0].parent / "v1-mla-pin.json").read_text())
-    have = split_kernels("cuda", stored.device, stored.shape)
-    assert set(stored.kernels) < set(have) and not any(k.folds for k in stored.kernels)
-    assert _plan_json.difference(stored) is None
-
-
-def test_folding_kernels_refuse_a_schedule_that_they_cannot_follow():
-    record = json.loads((STORED[0].parent / "v2-mla-pin.json").read_text())
-    with pytest.raises(xsplit.ArgumentError, match="folding kernels cannot follow"):
-        xsplit.Plan.from_json(json.dumps(record | {"policy": "tuned", "schedule": "balanced_64"}))
-
-
-def test_a_spread_cost_must_be_a_number():
-    record = json.loads((STORED[0].parent / "v2-mla-pin.json").read_text())
-    record["kernels"][0]["spread_cost"] = "high"
-    with pytest.raises(xsplit.ArgumentError, match="spread_cost"):
-        xsplit.Plan.from_json(json.dumps(record))
-
-
-def test_a_stored_plan_is_replayed_and_not_derived_again(monkeypatch):
-    record = json.loads(plan(policy="pin", num_splits=xsplit.SplitConfig(320, 8)).to_json())
-    monkeypatch.setenv("XSPLIT_NUM_SPLITS", "2")
-    assert traced(plan=xsplit.Plan.from_json(json.dumps(record)))[1].splits()[0] == 4
-    record["kernel"] = record["kernels"][0]["name"] = "retired"
-    with pytest.raises(xsplit.BackendError, match="retired"):
-        traced(plan=xsplit.Plan.from_json(json.dumps(record)))
-    record["device"]["name"] = "Another"
-    with pytest.raises(ValueError, match="Another"):
-        traced(plan=xsplit.Plan.from_json(json.dumps(record)))
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"version": 3},
-        {"schedule": "split_kv_0x4"},
-        {"policy": "pin"},
-        {"kernels": []},
-        {"max_rows": 0},
-        {"shape": {"dtype": "nonsense"}},
-    ],
-    ids=str,
-)
-def test_a_damaged_record_is_refused(change):
-    with pytest.raises(xsplit.ArgumentError, match="plan"):
-        xsplit.Plan.from_json(json.dumps(json.loads(plan().to_json()) | change))
-
-
-@pytest.mark.parametrize(
-    "change", [{"scratch_bytes": 1}, {"grid": [1, 1]}, {"kernel": "x"}], ids=str
-)
-def test_a_record_of_other_launch_rules_opens_but_does_not_run(change):
-    record, (name,) = json.loads(plan().to_json()) | change, change
-    stored = xsplit.Plan.from_json(json.dumps(record))
-    assert json.loads(stored.to_json()) == record
-    for stale in (stored, stored.with_scratch(None)):
-        with pytest.raises(xsplit.BackendError, match=f"records {name}=.*make a new plan"):
-            traced(plan=stale)
-    del record[name]
-    with pytest.raises(xsplit.ArgumentError, match=f"{name}. is missing"):
-        xsplit.Plan.from_json(json.dumps(record))
-
-
-@pytest.mark.parametrize("text", ["", "[]", "{}", "not json"])
-def test_other_text_is_no_plan(text):
-    with pytest.raises(xsplit.ArgumentError, match="plan"):
-        xsplit.Plan.from_json(text)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Split rules, and the schedule and scratch that follow from them on real GPUs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -15,7 +17,7 @@ from xsplit._planning.kernels import target_of
 from xsplit._planning.rules import Balanced, Positional, parse_schedule
 from xsplit._planning.schedule import Extent, split_batch
 from xsplit._problem.problem import Problem
-from xsplit._spec.targets import NAMED_DEVICES
+from xsplit._spec.targets import NAMED_DEVICES, TARGETS
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 H100 = NAMED_DEVICES["H100"]
@@ -128,6 +130,26 @@ def test_tuned_fills_the_gpu_from_the_live_lengths(facts):
         found = explain(facts, shape, TUNED, lens, max_keys=2**17)
         assert found.live_blocks >= 0.8 * facts.sm_count
         assert found.balance > 0.75
+
+
+def test_each_unsplit_request_has_its_own_team():
+    found = explain(H100, LLAMA, Options("tuned", SplitConfig(1, 1), None), [100000] + [700] * 63)
+    assert found.live_blocks == 64 * LLAMA.kv_heads
+
+
+def test_explain_gives_a_shape_with_no_native_kernel_to_triton():
+    found = explain(H100, xsplit.GqaShape(32, 8, 96, torch.bfloat16), TUNED, [9000])
+    assert found.plan.backend == "triton" and "widths 96/96" in found.passed_over
+    assert [step.variant.backend for step in found.launch.steps] == ["triton", "triton"]
+
+
+def test_a_targets_own_costs_steer_its_grids(monkeypatch):
+    assert explain(H100, LLAMA, TUNED, [9000]).launch.layout.merges
+    hopper = TARGETS["sm90"]
+    slow_merge = replace(hopper, costs=replace(hopper.costs, merge_tiles=1000))
+    monkeypatch.setitem(TARGETS, "sm90", slow_merge)
+    assert len(explain(H100, LLAMA, TUNED, [9000]).launch.steps) == 1
+    assert explain(NAMED_DEVICES["MI300X"], LLAMA, TUNED, [9000]).launch.layout.merges
 
 
 def test_a_share_of_many_short_requests_has_fewer_tiles():

@@ -16,6 +16,7 @@ from .kernels import split_kernels, target_of
 from .launch import Launch, launch_for
 from .plan import Plan, make_plan
 from .schedule import Extent, Split, dense_extent, line_tiles
+from .stored import Choices
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,8 @@ def explain(
         backend, kernels, passed_over = "triton", split_kernels("triton", facts, shape), str(why)
     rows = integer("the number of query tokens", len(lens) * q_len, 1, MAX_ROWS)
     max_keys = max_keys or max(1, *lens)
-    plan = make_plan(
-        shape, facts, backend, options.policy, options.rule, rows, max_keys + extra, kernels
-    )
+    choices = Choices(shape, facts, backend, options.policy, options.rule, rows, max_keys + extra)
+    plan = make_plan(choices, kernels)
     sparse = isinstance(shape, SparseShape)
     problem = Problem(
         shape,

@@ -1,13 +1,20 @@
 """Plans: a backend, a schedule and a capacity, resolved once."""
 
-from dataclasses import dataclass, field, replace
+import warnings
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._errors import ArgumentError, ArgumentTypeError, CapacityError
+from .._errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    BackendError,
+    CapacityError,
+    StalePlanWarning,
+)
 from .._problem.checks.scalars import MAX_KEYS, choice
 from .._problem.checks.tensors import ALIGNMENT
 from .._problem.problem import Problem
@@ -16,7 +23,7 @@ from .._spec.targets import DeviceFacts
 from . import stored
 from .choices import BACKENDS, chunk_rule
 from .grid import Layout, lay_out
-from .kernels import Kernel, choose_kernel, resident_teams, row_tiles, target_of
+from .kernels import Kernel, choose_kernel, resident_teams, row_tiles, split_kernels, target_of
 from .policies import POLICIES, kernels_for, schedule_for
 from .rules import ChunkRule, Schedule
 from .scratch import scratch_bound
@@ -24,7 +31,7 @@ from .scratch import scratch_bound
 
 @dataclass(frozen=True)
 class Plan:
-    """What `xsplit.plan` resolved. Calls follow this record and derive nothing anew."""
+    """What `xsplit.plan` resolved. A call takes its kernel and grid from this and its own sizes."""
 
     shape: Shape
     device: DeviceFacts
@@ -35,6 +42,7 @@ class Plan:
     max_rows: int
     max_seq_len: int | None
     scratch: Tensor | None = field(default=None, compare=False, repr=False)
+    own_rule: bool = False  # the schedule is the user's, and not the policy's
     # torch.compile cannot trace to_json(), but it can pass this on to the operator.
     _json: str = field(init=False, default="", compare=False, repr=False)
 
@@ -77,31 +85,86 @@ class Plan:
 
     def to_json(self) -> str:
         """The record, without the scratch buffer."""
-        return self._json or stored.dump(self)
+        return self._json or stored.dump(self._choices(), self._tuning())
 
     @classmethod
-    def from_json(cls, text: str) -> "Plan":
-        """Opens on any machine. A call raises if it would not run as the record says."""
-        return stored.load(cls, text)
+    def from_json(cls, text: str, *, exact: bool = False) -> "Plan":
+        """Opens on any machine, and keeps what the user chose.
+
+        Where this release tunes that otherwise it warns, or with `exact` raises BackendError.
+        """
+        choices, tuning = stored.load(text)
+        try:
+            made = make_plan(choices, split_kernels(choices.backend, choices.device, choices.shape))
+        except (BackendError, ValueError) as error:
+            raise ArgumentError(
+                f"this is not a usable plan: backend {choices.backend!r} cannot serve it: {error}"
+            ) from error
+        if changes := "; ".join(stored.differences(tuning, made._tuning())):
+            if exact:
+                raise BackendError(f"this xsplit does not run the plan as recorded: {changes}")
+            warnings.warn(
+                f"the stored plan was tuned anew for this xsplit ({changes}); "
+                "store its to_json() to open it without this warning",
+                StalePlanWarning,
+                stacklevel=2,
+            )
+        return made.with_scratch(None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the stored form, so it opens in later releases as that does."""
+        return {"_json": self.to_json(), "scratch": self.scratch}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if not state.get("_json"):
+            # The first release pickled every field, and no record after `dataclasses.replace`.
+            vars(self).update(state)
+            state["_json"] = stored.as_version_2(self.to_json())
+        made, scratch = self.from_json(state["_json"]), state["scratch"]
+        if scratch is not None and scratch.nbytes < made.scratch_bytes:
+            # Unpickling made this buffer, and its contents never matter.
+            scratch = scratch.new_empty(made.scratch_bytes, dtype=torch.uint8)
+        vars(self).clear()
+        vars(self).update(vars(made.with_scratch(scratch)))
+
+    def _choices(self) -> stored.Choices:
+        rule = self.schedule if self.own_rule and isinstance(self.schedule, ChunkRule) else None
+        return stored.Choices(
+            self.shape,
+            self.device,
+            self.backend,
+            self.policy,
+            rule,
+            self.max_rows,
+            self.max_seq_len,
+        )
+
+    def _tuning(self) -> stored.Tuning:
+        kernels = [asdict(kernel) for kernel in self.kernels]
+        return stored.Tuning(
+            self.schedule.label, self.kernel, kernels, list(self.grid), self.scratch_bytes
+        )
 
     def _kernel_for(self, q_len: int) -> Kernel:
         return choose_kernel(self.kernels, self.shape, q_len, invariant=self.policy != "tuned")
 
 
-def make_plan(
-    shape: Shape,
-    device: DeviceFacts,
-    backend: str,
-    policy: str,
-    rule: ChunkRule | None,
-    max_rows: int,
-    max_seq_len: int | None,
-    kernels: tuple[Kernel, ...],
-) -> Plan:
+def make_plan(choices: stored.Choices, kernels: tuple[Kernel, ...]) -> Plan:
     """This release's tuning for what the user chose, from all of the backend's `kernels`."""
+    shape, device, backend, policy, rule, max_rows, max_seq_len = choices
     kernels = kernels_for(policy, rule, kernels)
     schedule = rule or schedule_for(policy, shape, kernels)
-    return Plan(shape, device, backend, policy, schedule, kernels, max_rows, max_seq_len)
+    return Plan(
+        shape,
+        device,
+        backend,
+        policy,
+        schedule,
+        kernels,
+        max_rows,
+        max_seq_len,
+        own_rule=bool(rule),
+    )
 
 
 def check_scratch_device(plan: Plan, device: torch.device) -> None:

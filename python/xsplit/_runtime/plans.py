@@ -6,6 +6,7 @@ from torch import Tensor
 from .._errors import ArgumentError, ArgumentTypeError, BackendError
 from .._planning.choices import NumSplits, Options, resolve_options
 from .._planning.plan import Plan, check_fits, check_scratch_device, make_plan
+from .._planning.stored import Choices
 from .._problem.checks.scalars import MAX_KEYS, MAX_ROWS, integer
 from .._problem.checks.tensors import indexed_device
 from .._problem.problem import Problem
@@ -20,8 +21,9 @@ def resolve(
     backend, kernels, passed_over = dispatch.choose(shape, device, options.backend)
     dispatch.warn_once(backend.name, passed_over)
     facts = drivers.facts_for(device)
+    policy, rule = options.policy, options.rule
     return make_plan(
-        shape, facts, backend.name, options.policy, options.rule, max_rows, max_seq_len, kernels
+        Choices(shape, facts, backend.name, policy, rule, max_rows, max_seq_len), kernels
     )
 
 
