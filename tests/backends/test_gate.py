@@ -1,12 +1,15 @@
 """The shipped gate, on every backend that this machine has; and faults that it must catch."""
 
+import math
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
+from xsplit._cli import main
 from xsplit._eager import attention as _requests
-from xsplit._gate import GateFailure, Mla, Subject, all_cases
+from xsplit._gate import GateFailure, Mla, Subject, all_cases, graphs, large
 from xsplit._gate.subject import EVERY_POLICY
 from xsplit._planning import launch
 from xsplit._planning.rules import UNSPLIT
@@ -18,6 +21,9 @@ from xsplit._runtime.backends import torch_split
 CASES = {case.name: case for case in all_cases()}
 ON_CPU = Subject("torch", torch.device("cpu"))
 QUICK_SIZE = 1000
+# These cover kernels by height and format, where torch has one path. It takes the invariant
+# policies token by token, so only a sample of the cases runs under them.
+FOR_KERNELS = "/(extreme|rows|mixed)/(?!.*(all-at-once|tree|-h16$))"
 
 
 def on_gpu(backend=None):
@@ -31,7 +37,41 @@ def marked(case):
 
 @pytest.mark.parametrize("case", [marked(c) for c in CASES.values() if not c.skip_reason(ON_CPU)])
 def test_torch_backend(case):
-    case.run(ON_CPU)
+    tuned_only = re.search(FOR_KERNELS, case.name)
+    case.run(replace(ON_CPU, settings=EVERY_POLICY[:1]) if tuned_only else ON_CPU)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "spec",
+    [pytest.param(spec, id=spec.operator) for name, spec, _ in large.specs() if "0-" in name],
+)
+def test_a_large_case_with_few_copies(spec):
+    assert large.copies_agree(spec, 2, ON_CPU) > 0
+
+
+@pytest.mark.slow
+def test_changing_mixes_with_eager_calls_in_place_of_a_graph(monkeypatch):
+    def capture(subject, call, **common):
+        return lambda: subject.launch(call, **common)[0], None
+
+    monkeypatch.setattr(graphs, "_capture", capture)
+    monkeypatch.setattr(graphs, "EVERY_POLICY", EVERY_POLICY[:1])
+    assert CASES["decode/graphs/one-graph-many-mixes"].run(ON_CPU) > 0
+
+
+@pytest.mark.parametrize("place", [".", "nowhere/report.json", "file/report.json"])
+def test_a_report_that_cannot_be_written_stops_the_gate_before_it_starts(place, tmp_path, capsys):
+    (tmp_path / "file").touch()
+    assert main(["check", "--only", "exact/page-tail", "--report", str(tmp_path / place)]) == 2
+    printed = capsys.readouterr()
+    assert "--report needs a file" in printed.err and not printed.out
+
+
+@pytest.mark.slow
+def test_cases_run_in_several_processes(capsys):
+    assert main(["check", "--device", "cpu", "--only", "^decode/exact/page", "--jobs", "2"]) == 0
+    assert "torch: 5 passed, 0 failed" in capsys.readouterr().out
 
 
 @pytest.mark.gpu
@@ -107,6 +147,23 @@ def round_by_batch_size(patch):
     )
 
 
+def round_weights_to_float16(patch):
+    def attend(logits, values):
+        tiny = logits - logits.amax(-1, keepdim=True) < math.log(2**-25)
+        return _requests.attend(logits.masked_fill(tiny, -math.inf), values)
+
+    patch.setattr(torch_split, "attend", attend)
+
+
+def round_by_longest_query(patch):
+    finish = _requests.Batch.finish
+    patch.setattr(
+        _requests.Batch,
+        "finish",
+        lambda self, out, lse: finish(self, out, lse + 1e-5 * (self.problem.max_q_len > 100)),
+    )
+
+
 def never_split(patch):
     patch.setattr(torch_split, "split_batch", lambda rule, *rest: split_batch(UNSPLIT, *rest))
 
@@ -122,6 +179,8 @@ def never_split(patch):
         (give_lse_in_base_2, "decode/exact/log-base", "lse["),
         (round_partials, "decode/random/float16-d128-g5", "is off by"),
         (round_by_batch_size, "decode/invariance/pin-bf16", "other bits in a batch of 2"),
+        (round_by_longest_query, "decode/invariance/pin-beside-a-chunk-g4-q1", "a long chunk"),
+        (round_weights_to_float16, "decode/extreme/tiny-weights-float16-d64-g5", "is off by"),
         (never_split, "decode/random/mha", "the schedule says"),
     ],
 )

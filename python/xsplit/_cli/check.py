@@ -2,11 +2,15 @@
 
 import argparse
 import json
+import multiprocessing
 import os
 import re
 import time
 from collections import defaultdict
+from collections.abc import Generator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +22,7 @@ from .._gate.subject import EVERY_POLICY, EVERY_SETTING
 from .._planning.choices import BACKENDS
 from .._problem.checks.tensors import indexed_device
 from .._problem.shapes import GqaShape
-from .._runtime import drivers as _drivers
-from .._runtime import plans
+from .._runtime import drivers, plans, wheels
 from .._spec.version import VERSION
 from .text import table
 
@@ -41,6 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases whose name matches")
     parser.add_argument("--quick", action="store_true", help="leave out the forced split counts")
     parser.add_argument(
+        "--jobs", type=int, default=1, metavar="N", help="run the cases in N processes"
+    )
+    parser.add_argument(
         "--report", type=Path, metavar="FILE", help="also write the results as JSON"
     )
 
@@ -52,6 +58,50 @@ def _judge(case: Case, subject: Subject) -> Verdict:
         return Verdict(case.name, "passed", case.run(subject))
     except Exception as error:  # a crash fails its case, and the others still run
         return Verdict(case.name, "failed", note=f"{type(error).__name__}: {error}")
+
+
+@cache
+def _cases_by_name() -> dict[str, Case]:
+    return {case.name: case for case in all_cases()}
+
+
+def _timed(subject: Subject, name: str) -> tuple[Verdict, float]:
+    """By name, since a case cannot be sent to another process."""
+    began = time.monotonic()
+    return _judge(_cases_by_name()[name], subject), time.monotonic() - began
+
+
+def _start_worker(device: torch.device, kernels: Path | None) -> None:
+    torch.set_num_threads(1)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if kernels:
+        wheels.stand_in(kernels)
+
+
+def _results(
+    names: list[str], subject: Subject, args: argparse.Namespace
+) -> Generator[tuple[Verdict, float], None, None]:
+    if args.jobs == 1:
+        yield from map(partial(_timed, subject), names)
+        return
+    spawn = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+    start = (subject.device, args.kernels)
+    with ProcessPoolExecutor(args.jobs, spawn, _start_worker, start) as pool:
+        yield from pool.map(partial(_timed, subject), names)
+
+
+def _require_writable(report: Path) -> None:
+    """By trying it, and without changing a report that is there."""
+    try:
+        is_new = not os.path.lexists(report)
+        report.open("a").close()
+        if is_new:
+            report.unlink()
+    except OSError as error:
+        raise ArgumentError(
+            f"--report needs a file that can be written; {report}: {error.strerror}"
+        ) from error
 
 
 def _summary(verdicts: list[Verdict]) -> str:
@@ -78,8 +128,10 @@ def _selected(pattern: str) -> list[Case]:
 
 def run(args: argparse.Namespace) -> int:
     cases, device = _selected(args.only), indexed_device(args.device)
-    if args.report and not args.report.parent.is_dir():
-        raise ArgumentError(f"--report: the folder {args.report.parent} does not exist")
+    if args.report:
+        _require_writable(args.report)
+    if args.jobs < 1:
+        raise ArgumentError(f"--jobs must be at least 1, got {args.jobs}")
     if pinned := [name for name in _PINS if os.environ.get(name)]:
         raise ArgumentError(f"the gate sets its own options; unset {' and '.join(pinned)}")
     common = GqaShape(8, 2, 128, torch.bfloat16)
@@ -87,26 +139,28 @@ def run(args: argparse.Namespace) -> int:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     subject = Subject(backend, device, EVERY_POLICY if args.quick else EVERY_SETTING)
-    facts = _drivers.facts_for(device)
+    facts = drivers.facts_for(device)
     print(f"Checking the {backend} backend on {facts.name} ({facts.arch})")
 
-    verdicts = []
+    verdicts, results = [], _results([case.name for case in cases], subject, args)
     for number, case in enumerate(cases, 1):
         print(f"[{number:3}/{len(cases)}] {case.name}", end=" ", flush=True)
-        began = time.monotonic()
-        verdicts.append(verdict := _judge(case, subject))
+        verdict, seconds = next(results)
+        verdicts.append(verdict)
         state = verdict.state.upper() if verdict.state == "failed" else verdict.state
-        print(f"{state} ({time.monotonic() - began:.1f} s) {verdict.note}".rstrip(), flush=True)
+        print(f"{state} ({seconds:.1f} s) {verdict.note}".rstrip(), flush=True)
+
+    results.close()
 
     counts = {state: sum(verdict.state == state for verdict in verdicts) for state in _STATES}
     print(f"\n{_summary(verdicts)}\n")
     print(f"{backend}: " + ", ".join(f"{count} {state}" for state, count in counts.items()))
     if args.report:
         setup = {"xsplit": VERSION, "torch": torch.__version__, "device": asdict(facts)}
-        results = {
+        found = {
             "backend": backend,
             "quick": args.quick,
             "cases": [v._asdict() for v in verdicts],
         }
-        args.report.write_text(json.dumps(_REPORT | setup | results, indent=1))
+        args.report.write_text(json.dumps(_REPORT | setup | found, indent=1))
     return int(counts["failed"] > 0 or counts["passed"] == 0)

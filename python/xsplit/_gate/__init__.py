@@ -1,6 +1,6 @@
 """The gate that every backend must pass. `xsplit check` and the tests run the same cases."""
 
-from . import exact_dense, exact_sparse, extremes, graphs, invariance, random_cases
+from . import batches, exact_dense, exact_sparse, extremes, graphs, invariance, large, random_cases
 from .compare import GateFailure, assert_close, assert_same_bits
 from .inputs import Call, Dense, Mla, Sparse
 from .subject import Case, Subject
@@ -20,5 +20,14 @@ __all__ = [
 
 
 def all_cases() -> list[Case]:
-    modules = (exact_dense, exact_sparse, extremes, random_cases, invariance, graphs)
+    modules = (
+        exact_dense,
+        exact_sparse,
+        extremes,
+        random_cases,
+        batches,
+        large,
+        invariance,
+        graphs,
+    )
     return [case for module in modules for case in module.cases()]

@@ -98,7 +98,7 @@ def _peaked_v32(heads: int, subject: Subject) -> float:
     call = Sparse((600, 33), None, heads, "v32").build(subject.device)
     multipliers = call["main"].cache[..., 512:528].view(torch.int32)
     multipliers &= -(2**23)
-    call = call.changed(scale=0.55)  # the scores' deviation is then 10
+    call = call.changed(scale=0.6)  # the scores' deviation is then 10
     return subject.briefly().against_reference(call, TOLERANCES[BF16])
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,11 +15,21 @@ from .._runtime.trace import CallRecord
 from .compare import Pair, assert_close, assert_same_bits, assert_value, require
 from .exact_dense import FAR_ELEMENTS, ramp
 from .inputs import Call, Dense, Mla, Sparse, Spec
-from .subject import Case, Cases, Subject
+from .subject import EVERY_POLICY, Case, Cases, Subject
 
 _CAPTURED_ROWS = (8, 256, 384, 512, 768)
 _DRAFTS = 4
 _SLOW_CYCLES = 20_000_000
+# A graph's replays, each as its first token and its requests' (keys, queries).
+_MIX_KEYS, _MIX_REQUESTS, _MIX_CHUNK = 3000, 40, 300
+_MIXES: tuple[tuple[int, tuple[tuple[int, int], ...]], ...] = (
+    (0, tuple((1 + 73 * b, 1) for b in range(_MIX_REQUESTS))),
+    (0, ((500, 1),) * 20 + ((_MIX_KEYS, _MIX_CHUNK),) + ((90, 1),) * 19),
+    (7, tuple((9 + 61 * b, b % 9) for b in range(_MIX_REQUESTS))),
+    (0, ((130, 130), (_MIX_KEYS, 1), (700, 200))),
+    (0, ()),
+    (2, ((_MIX_KEYS, 1),)),
+)
 
 
 def _capture(subject: Subject, call: Call, **common: Any) -> tuple[Callable[[], Pair], CallRecord]:
@@ -54,6 +65,31 @@ def _live_lengths(kind: type[Dense], subject: Subject) -> None:
             record.splits()[0] > 1 or setting.get("num_splits") == 1, "the replay did not split"
         )
         assert_same_bits(replay(), subject.launch(noise, **setting)[0], "in a graph")
+
+
+def changing_mixes(kind: type[Dense], device: torch.device) -> tuple[Call, list[dict[str, Tensor]]]:
+    """A call with room for every mix, and the contents of its tensors in each."""
+    q_lens = (_MIX_CHUNK,) + (1,) * (_MIX_REQUESTS - 1)
+    call = kind((_MIX_KEYS,) * _MIX_REQUESTS, q_len=q_lens, table_keys=2**17).build(device)
+    contents = []
+    for first, requests in _MIXES:
+        idle = [(0, 0)] * (_MIX_REQUESTS - len(requests))
+        lens, queries = zip(*requests, *idle, strict=True)
+        values = {"seq_lens": lens, "cu_seqlens_q": list(accumulate(queries, initial=first))}
+        contents.append({name: call[name].new_tensor(own) for name, own in values.items()})
+    return call, contents
+
+
+def _one_graph_many_mixes(kind: type[Dense], subject: Subject) -> float:
+    call, mixes = changing_mixes(kind, subject.device)
+    replays = [_capture(subject, call, plan=subject.plan(call, **s))[0] for s in EVERY_POLICY]
+    errors = []
+    for mix in mixes:
+        for name, content in mix.items():
+            call[name].copy_(content)
+        want = call.reference()
+        errors += [assert_close(replay(), want) for replay in replays]
+    return max(errors)
 
 
 def _spread_far(cache: Tensor) -> tuple[Tensor, int]:
@@ -162,6 +198,8 @@ def cases() -> Cases:
 
     yield case("decode", "live-lengths", partial(_live_lengths, Dense))
     yield case("mla_decode", "live-lengths", partial(_live_lengths, Mla))
+    yield case("decode", "one-graph-many-mixes", partial(_one_graph_many_mixes, Dense))
+    yield case("mla_decode", "one-graph-many-mixes", partial(_one_graph_many_mixes, Mla))
     yield case("decode", "threads", _threads)
     lens = tuple(2500 if i % 97 == 0 else 12 + (61 * i) % 500 for i in range(_CAPTURED_ROWS[-1]))
     requests = lens[: len(lens) // _DRAFTS]

@@ -21,6 +21,7 @@ from .compare import TOLERANCES, V32_TOLERANCE, Pair, Tolerance
 # Gives a request's q, keys or values from a grid of (positions, heads, dims), which broadcast.
 Content = Callable[[Tensor, Tensor, Tensor], Tensor | float]
 _GARBAGE_PAGES = (0, -1, 2**31 - 1)
+_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,12 @@ def _filled(content: Content | None, shape: tuple[int, ...], random: torch.Gener
     return torch.as_tensor(values, dtype=torch.float32, device=random.device).expand(shape)
 
 
+def _owners_and_places(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """For runs of these lengths laid end to end: each element's run, and its place in that run."""
+    owners = torch.repeat_interleave(counts)
+    return owners, torch.arange(len(owners)) - (counts.cumsum(0) - counts)[owners]
+
+
 def _bits(tensor: Tensor) -> Tensor:
     """torch cannot index every fp8 dtype on every device."""
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
@@ -80,7 +87,8 @@ class Dense:
     dtype: torch.dtype = torch.bfloat16
     kv_dtype: torch.dtype | None = None
     q_len: int | tuple[int, ...] | None = None  # None: q has no such axis. A tuple: ragged
-    spare_tokens: int = 0  # ragged tokens that no request owns
+    leading_tokens: int = 0  # ragged tokens that no request owns, before the first request's
+    spare_tokens: int = 0  # and after the last one's
     page: int = 16
     table: str = "rows"  # "rows", "flat" or "none"
     table_keys: int = 0  # what the table addresses, if more than the longest request
@@ -129,32 +137,31 @@ class Dense:
             k, v = (_nans((*lead, d + skew), dtype, device)[..., skew:] for d in dims)
         return k, v
 
-    def _pages(self, page: int, device: torch.device) -> list[Tensor]:
-        """Each request's pages, shuffled. Page 0 stays unused where there is a table."""
+    def _pages(self, page: int) -> tuple[Tensor, Tensor]:
+        """All requests' pages, shuffled, and where each request's begin. A table omits page 0."""
         if self.table == "none":
-            return list(torch.arange(len(self.lens), device=device)[:, None])
-        counts = [ceil_div(n, page) for n in self.lens]
-        order = torch.randperm(
-            sum(counts), generator=_generator(device, len(counts)), device=device
-        )
-        return list((order + 1).split(counts))
+            return torch.arange(len(self.lens)), torch.arange(len(self.lens) + 1)
+        bounds = [0, *accumulate(ceil_div(n, page) for n in self.lens)]
+        order = torch.randperm(bounds[-1], generator=_generator(_HOST, len(self.lens)))
+        return order + 1, torch.tensor(bounds)
 
-    def _table(self, owned: list[Tensor], page: int, device: torch.device) -> dict[str, Tensor]:
+    def _table(self, pages: Tensor, bounds: Tensor, begins: Tensor) -> dict[str, Tensor]:
+        """Pages that lie wholly before a request's first visible key are given as -1."""
         if self.table == "none":
             return {}
+        owners, entries = _owners_and_places(bounds.diff())
+        pages = pages.where(entries >= begins[owners] // self.page, -1)
         if self.table == "flat":
-            bounds = torch.tensor([0, *accumulate(map(len, owned))], device=device)
-            found = {"block_table": torch.cat(owned), "page_indptr": bounds}
-        else:
-            width = ceil_div(max(1, self.table_keys, *self.lens), page)
-            garbage = torch.tensor(_GARBAGE_PAGES, device=device).repeat(width)[:width]
-            found = {"block_table": torch.stack([torch.cat([p, garbage[len(p) :]]) for p in owned])}
-        return {name: tensor.to(self.index_dtype) for name, tensor in found.items()}
+            return {"block_table": pages, "page_indptr": bounds}
+        width = ceil_div(max(1, self.table_keys, *self.lens), self.page)
+        table = torch.tensor(_GARBAGE_PAGES).repeat(width)[:width].repeat(len(self.lens), 1)
+        table[owners, entries] = pages
+        return {"block_table": table}
 
     def _per_query(self, rows: list[Tensor], dtype: torch.dtype) -> Tensor:
         if isinstance(self.q_len, tuple):
-            spare = _nans((self.spare_tokens, *rows[0].shape[1:]), torch.float32, rows[0].device)
-            return torch.cat([*rows, spare]).to(dtype)
+            unowned = (0, 0, 0, 0, self.leading_tokens, self.spare_tokens)
+            return torch.nn.functional.pad(torch.cat(rows), unowned, value=math.nan).to(dtype)
         return (torch.stack(rows) if self.q_len else torch.cat(rows)).to(dtype)
 
     def _options(self, device: torch.device) -> dict[str, Any]:
@@ -179,50 +186,75 @@ class Dense:
             **dict(zip(("k_scale", "v_scale"), scales[self.scales], strict=True)),
         }
         if isinstance(self.q_len, tuple):
-            options["cu_seqlens_q"] = self._indices((0, *accumulate(self.q_len)), device)
+            options["cu_seqlens_q"] = self._indices(
+                tuple(accumulate(self.q_len, initial=self.leading_tokens)), device
+            )
             options["max_q_len"] = max(1, *self.q_len)
         return {name: value for name, value in options.items() if value is not None}
 
     def _indices(self, values: tuple[int, ...], device: torch.device) -> Tensor:
         return torch.tensor(values, dtype=self.index_dtype, device=device)
 
-    def build(self, device: torch.device) -> Call:
-        page = max(1, self.table_keys, *self.lens) if self.table == "none" else self.page
-        owned = self._pages(page, device)
-        caches = self._caches(sum(map(len, owned)) + (self.table != "none"), page, device)
+    def _seed(self, request: int) -> int:
+        return self.seeds[request] if self.seeds else 100 + request
+
+    def _trees(self) -> Tensor:
         side = max(1, *self.q_lens)
-        queries, biases, trees = [], [], []
+        randoms = (_generator(_HOST, self._seed(b)) for b in range(len(self.lens)))
+        return torch.stack([torch.randn(side, side, generator=r) > 0.3 for r in randoms])
+
+    def _attended(self, owners: Tensor, positions: Tensor, extents: Tensor) -> Tensor:
+        """For each key, whether any query of its request sees it."""
+        begins, ends = extents[owners].T
+        attended = (positions >= begins) & (positions < ends)
+        if not self.tree:
+            return attended
+        trees, q_lens = self._trees(), torch.tensor(self.q_lens)
+        seen = (trees & (torch.arange(trees.size(1)) < q_lens[:, None])[..., None]).any(1)
+        columns = positions - (torch.tensor(self.lens) - q_lens)[owners]
+        return attended & ((columns < 0) | seen[owners, columns.clamp(min=0)])
+
+    def _contents(self, device: torch.device) -> list[list[Tensor]]:
+        """Each request's q, then each one's relative bias, keys and values."""
+        requests = []
         for b, (length, q_len) in enumerate(zip(self.lens, self.q_lens, strict=True)):
-            random = _generator(device, self.seeds[b] if self.seeds else 100 + b)
-            begin, end, _ = dense_extent(
-                length, q_len, self.starts[b] if self.starts else 0, self.window
+            random = _generator(device, self._seed(b))
+            parts = (
+                (self.q, (q_len, self.q_heads, self.dim)),
+                (None, (q_len, self.q_heads, self.bias_extent)),
+                (self.keys, (length, self.kv_heads, self.dim)),
+                (self.values, (length, self.kv_heads, self.value_dim or self.dim)),
             )
-            positions = torch.arange(begin, end, device=device)
-            queries.append(_filled(self.q, (q_len, self.q_heads, self.dim), random))
-            biases.append(_filled(None, (q_len, self.q_heads, self.bias_extent), random))
-            if self.tree:
-                trees.append(_filled(None, (side, side, 1), random)[..., 0] > 0.3)
-                columns = positions - (length - q_len)
-                positions = positions[(columns < 0) | trees[b][:q_len].any(0)[columns.clamp(min=0)]]
-            for cache, content in zip(caches, (self.keys, self.values), strict=True):
-                rows = _filled(content, (length, *cache.shape[2:]), random)[positions]
-                where = (owned[b][positions // page], positions % page)
-                _bits(cache)[where] = _bits(rows.to(cache.dtype))
-            if self.table != "none":
-                owned[b] = owned[b].clone()
-                owned[b][: begin // page] = -1
+            requests.append([_filled(content, shape, random) for content, shape in parts])
+        return [list(part) for part in zip(*requests, strict=True)]
+
+    def build(self, device: torch.device) -> Call:
+        """Indices are worked out on the host for the whole batch, so that nothing synchronises."""
+        page = max(1, self.table_keys, *self.lens) if self.table == "none" else self.page
+        pages, bounds = self._pages(page)
+        requests = zip(self.lens, self.q_lens, self.starts or [0] * len(self.lens), strict=True)
+        extents = torch.tensor([dense_extent(*request, self.window)[:2] for request in requests])
+        owners, positions = _owners_and_places(torch.tensor(self.lens))
+        attended = self._attended(owners, positions, extents).nonzero()[:, 0]
+        owners, positions = owners[attended], positions[attended]
+        where = pages[bounds[owners] + positions // page].to(device), (positions % page).to(device)
+        queries, biases, *rows = self._contents(device)
+        caches = self._caches(len(pages) + (self.table != "none"), page, device)
+        for cache, own in zip(caches, rows, strict=True):
+            _bits(cache)[where] = _bits(torch.cat(own)[attended.to(device)].to(cache.dtype))
+        tables = self._table(pages, bounds, extents[:, 0])
         arguments = {
             "q": self._per_query(queries, self.dtype),
             "k_cache": caches[0],
             "v_cache": caches[1],
             "seq_lens": self._indices(self.lens, device),
-            **self._table(owned, page, device),
+            **{name: table.to(device, self.index_dtype) for name, table in tables.items()},
             **self._options(device),
         }
         if self.bias_extent:
             arguments["rel_bias"] = self._per_query(biases, self.extras_dtype or self.dtype)
         if self.tree:
-            arguments["draft_mask"] = torch.stack(trees)
+            arguments["draft_mask"] = self._trees().to(device)
         return Call("decode", arguments)
 
 
@@ -297,7 +329,7 @@ class Sparse:
         page, fp8 = self.pages[part], self.fp8[part]
         pages = ceil_div(sum(counts) + 1, page)
         cache = latent_cache(self.format, pages, page, self.dim, device, self.aligned)
-        slots = torch.randperm(sum(counts), generator=_generator(device, part), device=device) + 1
+        slots = torch.randperm(sum(counts), generator=_generator(_HOST, part)) + 1
         values, rows = [], []
         # The last would wrap to a valid slot if it were cut to 32 bits.
         invalid = [
@@ -307,13 +339,12 @@ class Sparse:
             2**32 + 1 if self.index_dtype == torch.int64 else 2**31 - 1,
         ]
         for row, own in enumerate(slots.split(list(counts))):
-            random = self._random(row, part, device)
-            values.append(_filled(None, (len(own), 1, self.dim), random)[:, 0])
+            values.append(_filled(None, (len(own), self.dim), self._random(row, part, device)))
             if self.skipped:
-                skip = torch.rand(len(own), generator=random, device=device) < self.skipped
-                own = own.where(~skip, torch.tensor(invalid, device=device)[own % len(invalid)])
+                skip = torch.rand(len(own), generator=self._random(row, part, _HOST)) < self.skipped
+                own = own.where(~skip, torch.tensor(invalid)[own % len(invalid)])
             rows.append(own)
-        write_latents(cache, torch.cat(values), slots, format=self.format, fp8=fp8)
+        write_latents(cache, torch.cat(values), slots.to(device), format=self.format, fp8=fp8)
         bounds = {}
         if self.lists == "flat":
             indices, bounds["indptr"] = torch.cat(rows), [0, *accumulate(counts)]
@@ -327,7 +358,9 @@ class Sparse:
         tensors = {
             k: torch.tensor(v, dtype=self.index_dtype, device=device) for k, v in bounds.items()
         }
-        return SparseKV(cache, indices.to(self.index_dtype), format=self.format, fp8=fp8, **tensors)
+        return SparseKV(
+            cache, indices.to(device, self.index_dtype), format=self.format, fp8=fp8, **tensors
+        )
 
     def build(self, device: torch.device) -> Call:
         shape = (1, self.heads, self.dim)

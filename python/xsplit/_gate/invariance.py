@@ -1,8 +1,9 @@
 """The bit-for-bit promises of the `pin` and `per_token` policies. Each case must really split."""
 
+import math
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
 
 import torch
 
@@ -12,6 +13,8 @@ from .subject import Case, Cases, Outcome, Subject
 
 _OWN_SEED = 7
 _BATCHES = (2, 33, 256)
+_SURELY_SPLIT_QUERIES = 8  # more rows may fill the device without splits
+_MOST_STEPS = 8
 _FP8 = torch.float8_e4m3fn
 
 
@@ -66,6 +69,27 @@ def _batch_mates(spec: Spec, policy: str, subject: Subject) -> float:
     return assert_close(alone.pair, call.reference(), call.tolerance)
 
 
+def _beside_a_chunk(spec: Dense, policy: str, subject: Subject) -> float:
+    """A long query in the batch may change which kernels run, but not a request's bits."""
+    own = (spec.lens[0], spec.q_lens[0])
+    call = replace(spec, seeds=(_OWN_SEED,)).build(subject.device)
+    alone = subject.run(call, policy=policy)
+    if own[1] <= _SURELY_SPLIT_QUERIES:
+        _require_split(alone)
+    for name, before, after in (
+        ("in a ragged call of its own", (), ()),
+        ("among decodes", ((70, 1), (300, 1)), ((9, 1),)),
+        ("beside a long chunk", ((70, 1), (200, 150)), ((0, 0), (90, 3))),
+    ):
+        lens, q_lens = zip(*before, own, *after, strict=True)
+        seeds = (*range(len(before)), _OWN_SEED, *range(len(after)))
+        crowd = replace(spec, lens=lens, q_len=q_lens, seeds=seeds).build(subject.device)
+        first = sum(q_lens[: len(before)])
+        together = _tokens(subject.run(crowd, policy=policy), slice(first, first + own[1]))
+        assert_same_bits(together, alone.pair, name)
+    return assert_close(alone.pair, call.reference())
+
+
 def _padding(spec: Sparse, policy: str, subject: Subject) -> None:
     """Padding may turn one split into several, of which all but one are empty."""
     tight = subject.run(spec.build(subject.device), policy=policy)
@@ -87,14 +111,33 @@ def _drafts_equal_steps(spec: Dense, subject: Subject) -> float:
     call = spec.build(subject.device)
     verified = subject.run(call, policy="per_token")
     _require_split(verified, -1)
-    for query in range(spec.q_lens[0]):
+    drafts = spec.q_lens[0]
+    for query in range(drafts - 1, -1, -math.ceil(drafts / _MOST_STEPS)):
         step = subject.run(_single_step(call, query), policy="per_token")
         own = verified.out[:, query], verified.lse[:, query]
         assert_same_bits(own, step.pair, f"for draft {query} than for its single step")
     return assert_close(verified.pair, call.reference())
 
 
+def _long_query_cases() -> Cases:
+    requests = {
+        "g4": Dense((1100,)),
+        "fp8-g6": Dense((1100,), 6, 1, 64, kv_dtype=_FP8, sinks=True, window=900),
+        "h16": Mla((4500,)),
+    }
+    lengths = {"pin": (1, 4, 8, 16, 100), "per_token": (1, 16)}
+    for (name, base), policy in product(requests.items(), lengths):
+        for q_len in lengths[policy]:
+            run = partial(_beside_a_chunk, replace(base, q_len=q_len), policy)
+            detail = f"{policy}-beside-a-chunk-{name}-q{q_len}"
+            yield Case(f"{base.operator}/invariance/{detail}", run, 150 * base.size)
+    for name, base in requests.items():
+        run = partial(_drafts_equal_steps, replace(base, q_len=100))
+        yield Case(f"{base.operator}/invariance/100-drafts-{name}", run, 100 * base.size)
+
+
 def cases() -> Cases:
+    yield from _long_query_cases()
     requests: dict[str, Spec] = {
         "bf16": Dense((3000,)),
         "fp8-drafts": Dense((3000,), q_len=2, kv_dtype=_FP8, scales="heads", sinks=True),

@@ -100,7 +100,7 @@ def _case(name: str, spec: Spec, backends: tuple[str, ...] | None = None) -> Cas
 
 
 def _peaked(name: str, spec: Spec) -> Case:
-    """Scores so far apart that tops keep rising, and that whole tiles count for nothing."""
+    """Scores so far apart that the running max keeps rising, and whole tiles count for nothing."""
 
     def run(subject: Subject) -> float:
         return subject.against_reference(spec.build(subject.device).changed(scale=-1.0))
