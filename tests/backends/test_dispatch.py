@@ -3,6 +3,7 @@
 import argparse
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from fake_gpus import Machine
 import xsplit
 from xsplit._cli import info
 from xsplit._gate import Dense, Mla, Sparse
-from xsplit._runtime import dispatch as _dispatch
+from xsplit._runtime import dispatch
 from xsplit._runtime.backends import triton as triton_backend
 from xsplit._spec.targets import TARGETS
 
@@ -25,6 +26,9 @@ CALLS = (Dense((3000,)), Mla((3000,)), Sparse((2048,)))
 @pytest.fixture
 def machine(monkeypatch, tmp_path, fresh_dispatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    # The JIT's code objects are as fake as the wheels'.
+    compiler = SimpleNamespace(jit=lambda _, v: (f"JIT triton {v.name}".encode(), "entry", 0))
+    monkeypatch.setitem(sys.modules, "xsplit._kernels.triton.compiler", compiler)
     return Machine(monkeypatch, tmp_path)
 
 
@@ -38,7 +42,7 @@ def plan(gpu=0, shape=SHAPE, **options):
 
 
 def origin(gpu=0, shape=SHAPE, backend=None):
-    return _dispatch.choose(shape, torch.device("cuda", gpu), backend).backend.describe(shape)
+    return dispatch.choose(shape, torch.device("cuda", gpu), backend).backend.describe(shape)
 
 
 def call(spec, **options):
@@ -47,6 +51,11 @@ def call(spec, **options):
     with xsplit.trace() as records:
         getattr(xsplit, built.operator)(**built.arguments, **options)
     return records[0].backend
+
+
+def builders(gpu):
+    """The target of each code object that was loaded, or "JIT"."""
+    return {image.decode().split()[0] for image in gpu.loaded}
 
 
 def sources(functions):
@@ -77,7 +86,7 @@ def test_of_several_wheels_only_the_gpus_own_is_loaded(machine, target):
     for name in TARGETS:
         machine.install(name)
     assert call(CALLS[0]) == target.backend
-    assert {image.decode().split()[0] for image in gpu.loaded} == {target.name}
+    assert builders(gpu) == {target.name}
 
 
 def test_another_archs_wheel_is_named_and_never_loaded(machine):
@@ -89,7 +98,7 @@ def test_another_archs_wheel_is_named_and_never_loaded(machine):
     with pytest.raises(xsplit.BackendError, match=advice):
         plan(backend="cuda")
     assert origin().startswith("JIT")
-    assert not gpu.loaded
+    assert builders(gpu) == {"JIT"}
 
 
 def test_the_fallback_warns_once(machine):
@@ -108,7 +117,7 @@ def test_a_gpu_with_no_wheel_gets_the_jit(machine, arch):
     with pytest.warns(xsplit.FallbackWarning, match=f"no arch wheel for {arch}"):
         assert plan().backend == "triton"
     assert origin() == f"JIT, since xsplit has no arch wheel for {arch}"
-    assert not gpu.loaded
+    assert builders(gpu) == {"JIT"}
 
 
 def test_with_no_wheel_and_no_triton_torch_serves(machine, without_triton):
@@ -126,7 +135,7 @@ def test_a_wheel_that_does_not_match_the_core_is_refused_by_name(machine):
     with pytest.warns(xsplit.FallbackWarning, match=advice):
         assert plan().backend == "triton"
     assert origin().startswith("JIT, since xsplit-sm90")
-    assert not gpu.loaded
+    assert builders(gpu) == {"JIT"}
 
 
 def test_an_unreadable_manifest_says_what_to_install(machine):
@@ -155,18 +164,38 @@ def test_a_truncated_triton_kernel_gives_way_to_the_jit(machine):
     truncate(machine.install("sm90"), "triton-*")
     assert origin(backend="triton").startswith("JIT")
     assert "is damaged" in origin(backend="triton")
-    assert not gpu.loaded
+    assert builders(gpu) == {"JIT"}
 
 
 def test_a_driver_too_old_for_the_wheel_says_so(machine):
     gpu = machine.plug("sm_90")
     machine.install("sm90")
-    gpu.refuses = lambda image: True
+    gpu.refuses = lambda image: image.startswith(b"sm90")
     with pytest.warns(xsplit.FallbackWarning, match="install a newer GPU driver"):
         assert plan().backend == "triton"
     assert origin().startswith("JIT")
     with pytest.raises(xsplit.BackendError, match="install a newer GPU driver"):
         plan(backend="cuda")
+
+
+@pytest.mark.parametrize("wheel", [True, False])
+def test_a_driver_that_refuses_tritons_code_too_leaves_torch(machine, wheel):
+    gpu = machine.plug("sm_90")
+    if wheel:
+        machine.install("sm90")
+    gpu.refuses = lambda image: True
+    reason = "did not load .* as Triton compiled it .*CUDA_ERROR_INVALID_IMAGE"
+    with pytest.warns(xsplit.FallbackWarning, match=reason):
+        assert call(Dense((100,))) == plan().backend == "torch"
+    with pytest.raises(xsplit.BackendError, match=reason):
+        plan(backend="triton")
+
+
+def test_the_advice_on_rocm_names_its_own_triton(machine, without_triton, monkeypatch):
+    machine.plug("gfx942")
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(xsplit.BackendError, match="install `triton-rocm`"):
+        plan(backend="triton")
 
 
 def test_a_driver_too_old_for_nvcc_alone_keeps_the_wheels_triton_kernels(machine):

@@ -218,4 +218,4 @@ def test_lengths_batches_and_pages_never_recompile(machine):
     others = {"lens": (16, 1, 2900), "page": 7, "q_len": 3, "index_dtype": torch.int64}
     run(replace(first, window=2000, sinks=True, softcap=5.0, **others))
     run(replace(first, lens=(5,) * 70))
-    assert len(gpu.loaded) == compiled == 2
+    assert len(gpu.loaded) == compiled == 3  # the probe, the split kernel and its merge

@@ -7,9 +7,7 @@ import torch
 from .._errors import BackendError
 from .._planning.choices import resolve_options
 from .._problem.shapes import GqaShape, MlaShape, Shape, SparseShape
-from .._runtime import dispatch as _dispatch
-from .._runtime import drivers as _drivers
-from .._runtime import wheels as _wheels
+from .._runtime import dispatch, drivers, wheels
 from .._spec.targets import target_for
 from .._spec.variants import wheel_backends
 from .._spec.version import VERSION
@@ -31,10 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _print_wheels() -> None:
-    print("\nArch wheels:" + ("" if _wheels.installed() else " none installed"))
-    for name, folder in sorted(_wheels.installed().items()):
+    print("\nArch wheels:" + ("" if wheels.installed() else " none installed"))
+    for name, folder in sorted(wheels.installed().items()):
         try:
-            wheel = _wheels.Wheel(folder)
+            wheel = wheels.Wheel(folder)
             for backend in wheel_backends(wheel.target):
                 wheel.require_match(backend)
         except BackendError as error:
@@ -47,7 +45,7 @@ def _print_wheels() -> None:
 
 
 def _print_device(device: torch.device, named: str | None) -> None:
-    facts = _drivers.facts_for(device)
+    facts = drivers.facts_for(device)
     details = f": {facts.name}, {facts.arch}, {facts.sm_count} SMs"
     print(f"\n{device}{'' if device.index is None else details}")
     if target := target_for(facts.arch):
@@ -56,7 +54,7 @@ def _print_device(device: torch.device, named: str | None) -> None:
     reasons: dict[str, int] = {}
     for label, shape in _SAMPLES.items():
         try:
-            backend, _, passed_over = _dispatch.choose(shape, device, named)
+            backend, _, passed_over = dispatch.choose(shape, device, named)
             served = [backend.name, backend.describe(shape)]
         except BackendError as error:
             served, passed_over = ["none", ""], (str(error),)

@@ -14,6 +14,7 @@ from . import drivers
 from .backends.base import Backend
 from .backends.native import NativeBackend
 from .backends.torch_split import TorchBackend
+from .backends.triton import TritonBackend
 
 
 def native_name(facts: DeviceFacts) -> str:
@@ -26,10 +27,6 @@ def backend_on(name: str, device: torch.device) -> Backend:
     if name == "torch":
         return TorchBackend(facts)
     if name == "triton":
-        try:
-            from .backends.triton import TritonBackend
-        except ImportError as error:
-            raise BackendError(f"{error}; run `pip install triton`") from error
         return TritonBackend(device)
     if facts == CPU or name != native_name(facts):
         vendor = {"cuda": "NVIDIA", "hip": "AMD"}[name]

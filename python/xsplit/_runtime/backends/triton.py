@@ -30,8 +30,15 @@ def _interpreting() -> bool:
 
 
 def _require_triton(why: str) -> None:
-    if find_spec("triton") is None:
-        raise BackendError(f"{why}, and Triton is not installed; run `pip install triton`")
+    if find_spec("triton") is not None:
+        return
+    # Both distributions hold the module `triton`, and the plain one would overwrite ROCm's.
+    remedy = (
+        "install `triton-rocm` from the index that this torch came from"
+        if torch.version.hip
+        else "run `pip install triton`"
+    )
+    raise BackendError(f"{why}, and Triton is not installed; {remedy}")
 
 
 class _Interpreter:
@@ -50,6 +57,9 @@ class _Interpreter:
 
     def origin(self, variants: Sequence[Variant]) -> str:
         return "Triton's interpreter"
+
+    def probe(self, variant: Variant) -> None:
+        """It loads nothing."""
 
     def bind(self, step: Step) -> Launcher:
         return step
@@ -85,7 +95,13 @@ class _Gpu:
                 f"Triton could not compile {variant.name} for {self._target.arch} ({error}); "
                 "install another release of triton, or pass backend='torch'"
             ) from error
-        handle = self._driver.load(image, entry, shared)
+        try:
+            handle = self._driver.load(image, entry, shared)
+        except BackendError as error:
+            raise BackendError(
+                f"the GPU's driver did not load {variant.name} as Triton compiled it ({error}); "
+                "install a newer driver, or a release of Triton that matches this one"
+            ) from error
         return Function(handle, variant.threads, shared, constants_of(variant).overlaps)
 
     def _function(self, variant: Variant) -> Function:
@@ -107,6 +123,10 @@ class _Gpu:
             return f"JIT, since {why}"
         return f"ahead of time, from {self._target.wheel}"
 
+    def probe(self, variant: Variant) -> None:
+        """Raises BackendError unless it loads, from the wheel or from the compiler."""
+        self._function(variant)
+
     def bind(self, step: Step) -> Launcher:
         function = self._function(step.variant)
         return self._driver.bind(function, step.grid, step.scalars + _TRITON_SCRATCH)
@@ -121,8 +141,10 @@ class TritonBackend(KernelBackend):
         self._device = _Interpreter() if self._facts == CPU else _Gpu(device, self.target)
 
     def kernels(self, shape: Shape) -> tuple[Kernel, ...]:
-        # Finds kernels that cannot be had while dispatch can still fall back.
+        # While dispatch can still fall back, find missing kernels, and a driver that refuses
+        # Triton's code. A merge shows that soonest, since it is the quickest to compile.
         self.describe(shape)
+        self._device.probe(merge_variants(self.target)[0])
         return split_kernels(self.name, self._facts, shape)
 
     def describe(self, shape: Shape) -> str:

@@ -28,7 +28,7 @@ _TOO_OLD = (
 
 def _checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
-        hint = "; the NVIDIA driver may be too old for this wheel" if result[0] in _TOO_OLD else ""
+        hint = "; the NVIDIA driver may be too old for this code" if result[0] in _TOO_OLD else ""
         raise BackendError(f"the CUDA driver reported {result[0].name}{hint}")
     return result[-1]
 
