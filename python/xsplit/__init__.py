@@ -2,7 +2,6 @@
 
 from . import _pickled_names, compat, distributed, integrations, reference
 from ._api import decode, merge_states, mla_decode, sparse_decode, write_latents
-from ._eager.latents import SparseKV
 from ._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -15,6 +14,7 @@ from ._errors import (
 from ._planning.plan import Plan
 from ._planning.rules import SplitConfig, StepTable
 from ._problem.shapes import GqaShape, MlaShape, SparseShape
+from ._problem.sparse_kv import SparseKV
 from ._runtime.plans import plan
 from ._runtime.trace import CallRecord, trace
 from ._spec.version import VERSION as __version__

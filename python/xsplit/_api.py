@@ -1,36 +1,43 @@
 """The public operators. Each sends its call to CuPy's route, torch.compile's or the eager one."""
 
+from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ._eager import latents as _latents
-from ._eager import merge as _merge
-from ._eager.latents import SparseKV
-from ._interop import compile as _ops
-from ._interop import cupy as _cupy
+from ._eager import latents, merge
+from ._internals import dispatch_mode_reader
+from ._interop import cupy
 from ._interop.autograd import forbid_backward
+from ._interop.compile import run_as_torch_op
 from ._planning.choices import NumSplits
 from ._planning.plan import Plan
-from ._problem import arguments as _operands
-from ._runtime import call as _call
+from ._problem.arguments import DECODE, MLA, SPARSE, SPARSE_FIELDS, Binding, sparse_fields
+from ._problem.sparse_kv import SparseKV
+from ._runtime.call import COMMON, check_plan, prepare
+
+_in_dispatch_mode = dispatch_mode_reader()
 
 
 def _run(
-    arguments: _operands.Sorted, out: Tensor | None, common: tuple[Any, ...], plan: Plan | None
+    binding: Binding, arguments: tuple[Any, ...], out: Tensor | None, plan: Plan | None
 ) -> Any:
-    check, given, settings = arguments
-    if is_compiling():
+    """`arguments` repeat the operator's signature: a dict of them would take ten times as long."""
+    scratch = None if plan is None else check_plan(plan).scratch
+    # A mode, such as make_fx's or FakeTensorMode, sees torch's operators and no raw launch.
+    if is_compiling() or _in_dispatch_mode():
+        given, settings = binding.sort(arguments)
+        common = [arguments[binding.names.index(name)] for name in COMMON]
         with torch.no_grad():
-            result = _ops.run(check, given, settings, out, common, plan)
+            result = run_as_torch_op(binding.operator, given, settings, out, common, plan)
     else:
-        prepared = _call.prepare(check, given, settings, out, common, plan)
+        prepared, given = prepare(binding, arguments, out, plan, scratch)
         if not (prepared.requires_grad and torch.is_grad_enabled()):
-            return prepared(given, out)
+            return prepared.run(given, out, scratch)
         with torch.no_grad():
-            result = prepared(given, out)
+            result = prepared.run(given, out, scratch)
     return forbid_backward(result, given, out)
 
 
@@ -69,14 +76,14 @@ def decode(
     the new tokens, which are already in the cache. Returns out, or (out, lse) with `return_lse`.
     docs/api.md gives every option's meaning.
     """
-    if _cupy.is_array(q):
-        return _cupy.call(decode, q, locals())
-    arguments = _operands.of_decode(
+    if cupy.is_array(q):
+        return cupy.call(decode, q, locals())
+    arguments = (
         q, k_cache, v_cache, seq_lens, block_table, page_indptr, seq_starts, cu_seqlens_q,
         max_q_len, scale, causal, window, draft_mask, softcap, sinks, rel_bias, alibi_slopes,
-        k_scale, v_scale,
+        k_scale, v_scale, out, return_lse, policy, num_splits, backend, plan,
     )  # fmt: skip
-    return _run(arguments, out, (return_lse, policy, num_splits, backend), plan)
+    return _run(_DECODE, arguments, out, plan)
 
 
 def mla_decode(
@@ -101,12 +108,13 @@ def mla_decode(
 
     The values are the first 512 dims of the keys. The other arguments are those of `decode`.
     """
-    if _cupy.is_array(q):
-        return _cupy.call(mla_decode, q, locals())
-    arguments = _operands.of_mla_decode(
-        q, kv_cache, seq_lens, block_table, page_indptr, cu_seqlens_q, max_q_len, scale, causal
-    )
-    return _run(arguments, out, (return_lse, policy, num_splits, backend), plan)
+    if cupy.is_array(q):
+        return cupy.call(mla_decode, q, locals())
+    arguments = (
+        q, kv_cache, seq_lens, block_table, page_indptr, cu_seqlens_q, max_q_len, scale, causal,
+        out, return_lse, policy, num_splits, backend, plan,
+    )  # fmt: skip
+    return _run(_MLA, arguments, out, plan)
 
 
 def sparse_decode(
@@ -127,10 +135,15 @@ def sparse_decode(
 
     Both lists share one softmax. The other arguments are those of `decode`.
     """
-    if _cupy.is_array(q):
-        return _cupy.call(sparse_decode, q, locals())
-    arguments = _operands.of_sparse_decode(q, main, extra, scale, sinks)
-    return _run(arguments, out, (return_lse, policy, num_splits, backend), plan)
+    if cupy.is_array(q):
+        return cupy.call(sparse_decode, q, locals())
+    arguments = (q, main, extra, scale, sinks, out, return_lse, policy, num_splits, backend, plan)
+    return _run(_SPARSE, arguments + sparse_fields(main, extra), out, plan)
+
+
+_DECODE = Binding(DECODE, [*signature(decode).parameters])
+_MLA = Binding(MLA, [*signature(mla_decode).parameters])
+_SPARSE = Binding(SPARSE, [*signature(sparse_decode).parameters, *SPARSE_FIELDS])
 
 
 def merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
@@ -138,9 +151,9 @@ def merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
 
     `lses` are natural logs. A part whose lse is -inf is ignored, whatever its out holds.
     """
-    if _cupy.is_array(outs):
-        return _cupy.call(merge_states, outs, locals())
-    return _merge.merge_states(outs, lses)
+    if cupy.is_array(outs):
+        return cupy.call(merge_states, outs, locals())
+    return merge.merge_states(outs, lses)
 
 
 def write_latents(
@@ -150,9 +163,9 @@ def write_latents(
 
     It does not synchronise, and is safe in graphs. The slots must differ from one another.
     """
-    if _cupy.is_array(cache):
-        _cupy.call(write_latents, cache, locals())
+    if cupy.is_array(cache):
+        cupy.call(write_latents, cache, locals())
     elif is_compiling():
         torch.ops.xsplit.write_latents(cache, values.detach(), slots, format=format, fp8=fp8)
     else:
-        _latents.write_latents(cache, values, slots, format=format, fp8=fp8)
+        latents.write_latents(cache, values, slots, format=format, fp8=fp8)

@@ -14,7 +14,7 @@ from . import _api
 from ._errors import ArgumentError
 from ._interop.autograd import forbid_backward
 from ._planning.choices import wants_value_checks
-from ._problem import arguments as _operands
+from ._problem.arguments import DECODE, MLA, Operator
 from ._problem.checks.scalars import boolean, integer
 from ._problem.checks.tensors import INDEX_DTYPES, check_writable, tensor
 from ._problem.problem import Problem
@@ -33,7 +33,7 @@ def _rank_and_size(group: Any) -> tuple[int, int]:
     return rank, dist.get_world_size(group)
 
 
-def _check_shard(sort: Callable[..., Any], inputs: tuple[Any, ...], options: Any) -> Problem:
+def _check_shard(operator: Operator, options: Any, **inputs: Any) -> Problem:
     for name in _NEED_POSITIONS:
         if options.pop(name, None) is not None:
             raise ArgumentError(
@@ -41,8 +41,7 @@ def _check_shard(sort: Callable[..., Any], inputs: tuple[Any, ...], options: Any
                 "know; it cannot be used with xsplit.distributed"
             )
     meaning = {name: value for name, value in options.items() if name not in _LAUNCH_OPTIONS}
-    check, given, settings = sort(*inputs, **meaning)
-    return check(given, *settings)
+    return operator.checked(**inputs, **meaning)[0]
 
 
 def _holds_new_tokens(owner: Any, problem: Problem, masked: bool, group: Any) -> bool | Tensor:
@@ -127,7 +126,15 @@ def decode(
     batch, or `[B]`. `window`, `rel_bias` and `alibi_slopes` are refused.
     """
     inputs = (q, k_cache, v_cache, seq_lens, block_table)
-    problem = _check_shard(_operands.of_decode, inputs, options)
+    problem = _check_shard(
+        DECODE,
+        options,
+        q=q,
+        k_cache=k_cache,
+        v_cache=v_cache,
+        seq_lens=seq_lens,
+        block_table=block_table,
+    )
     sinks, mask = options.pop("sinks", None), options.pop("draft_mask", None)
     holds = _holds_new_tokens(new_tokens_rank, problem, mask is not None, group)
     # Every key of another rank is older than the queries, so none of them is hidden.
@@ -160,7 +167,9 @@ def mla_decode(
 ) -> Any:
     """`xsplit.mla_decode` over the shards of all ranks, as `decode` above describes."""
     inputs = (q, kv_cache, seq_lens, block_table)
-    problem = _check_shard(_operands.of_mla_decode, inputs, options)
+    problem = _check_shard(
+        MLA, options, q=q, kv_cache=kv_cache, seq_lens=seq_lens, block_table=block_table
+    )
     holds = _holds_new_tokens(new_tokens_rank, problem, False, group)
     options.pop("causal", None)
 

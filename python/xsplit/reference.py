@@ -3,12 +3,14 @@
 Each takes the inputs of its operator and `return_lse`. Results are float64.
 """
 
+import inspect
 from typing import Any
 
 import torch
 
+from . import _api
 from ._eager.attention import Batch, attend
-from ._problem import arguments as _operands
+from ._problem.arguments import DECODE, MLA, SPARSE, Operator
 from ._problem.checks.scalars import boolean
 from ._problem.checks.values import check_values
 
@@ -16,9 +18,11 @@ __all__ = ["decode", "mla_decode", "sparse_decode"]
 
 
 @torch.no_grad()
-def _evaluate(arguments: _operands.Sorted, return_lse: bool) -> Any:
-    check, given, settings = arguments
-    problem = check(given, *settings)
+def _evaluate(operator: Operator, inputs: tuple[Any, ...], options: Any, return_lse: bool) -> Any:
+    names = list(inspect.signature(getattr(_api, operator.name)).parameters)
+    problem, given = operator.checked(
+        **dict(zip(names[: len(inputs)], inputs, strict=True)), **options
+    )
     boolean("return_lse", return_lse)
     check_values(problem, given)
     batch = Batch(problem, given, torch.float64)
@@ -35,14 +39,14 @@ def _evaluate(arguments: _operands.Sorted, return_lse: bool) -> Any:
 
 def decode(*inputs: Any, return_lse: bool = False, **options: Any) -> Any:
     """The reference for `xsplit.decode`."""
-    return _evaluate(_operands.of_decode(*inputs, **options), return_lse)
+    return _evaluate(DECODE, inputs, options, return_lse)
 
 
 def mla_decode(*inputs: Any, return_lse: bool = False, **options: Any) -> Any:
     """The reference for `xsplit.mla_decode`."""
-    return _evaluate(_operands.of_mla_decode(*inputs, **options), return_lse)
+    return _evaluate(MLA, inputs, options, return_lse)
 
 
 def sparse_decode(*inputs: Any, return_lse: bool = False, **options: Any) -> Any:
     """The reference for `xsplit.sparse_decode`."""
-    return _evaluate(_operands.of_sparse_decode(*inputs, **options), return_lse)
+    return _evaluate(SPARSE, inputs, options, return_lse)

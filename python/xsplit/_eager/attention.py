@@ -81,22 +81,25 @@ class Batch:
             parts.append(self._latents(given.extra, slots, problem.extra_fp8))
         return torch.cat(parts)[:, None]
 
-    def _cached(self, cache: Tensor, request: int, positions: Tensor) -> Tensor:
-        """`[keys, Hkv, width]`."""
-        given, page_size = self.given, max(1, cache.size(1))
-        entries = positions // page_size
+    def _pages(self, request: int, positions: Tensor) -> Tensor:
+        """The page of each position, or -1 where a bad value leads outside the table or cache."""
+        given = self.given
+        entries = positions // max(1, given.k.size(1))
         if given.block_table is None:
-            pages = entries + request
-        elif given.page_indptr is None:
+            return entries + request
+        if given.page_indptr is None:
             pages = given.block_table[request, entries]
         else:
             entries = entries + given.page_indptr[request]
             pages = given.block_table[entries.clamp(0, len(given.block_table) - 1)]
-        if not len(cache):
-            cache = cache.new_zeros(1, *cache.shape[1:])
+            pages = pages.where((entries >= 0) & (entries < len(given.block_table)), -1)
+        return pages.where(pages < len(given.k), -1)
+
+    def _cached(self, cache: Tensor, pages: Tensor, positions: Tensor) -> Tensor:
+        """`[keys, Hkv, width]`."""
         # As bytes, because torch cannot index every fp8 dtype on every device.
         raw = cache.view(torch.uint8) if cache.itemsize == 1 else cache
-        rows = raw[pages.clamp(0, len(cache) - 1), positions % page_size].view(cache.dtype)
+        rows = raw[pages, positions % max(1, cache.size(1))].view(cache.dtype)
         return (rows if cache.dim() == 4 else rows[:, None]).to(self.dtype)
 
     def _distances(self, request: Request, tokens: range, positions: Tensor) -> Tensor:
@@ -147,13 +150,14 @@ class Batch:
         end = max(begin, min(main.stop, request.extent.end))
         positions = torch.arange(begin, end, device=self.q.device)
         visible = self._visible(request, tokens, positions)
-        seen = visible.any(0)
-        positions, visible = positions[seen], visible[:, seen]
-        keys = self._cached(self.given.k, request.index, positions)
+        pages = self._pages(request.index, positions)
+        seen = visible.any(0) & (pages >= 0)
+        pages, positions, visible = pages[seen], positions[seen], visible[:, seen]
+        keys = self._cached(self.given.k, pages, positions)
         if self.given.v is None:
             values = keys[..., :value_dim]
         else:
-            values = self._cached(self.given.v, request.index, positions)
+            values = self._cached(self.given.v, pages, positions)
         distances = self._distances(request, tokens, positions)
         logits = self._biased(self._scores(tokens, keys), tokens, distances)
         return logits.masked_fill(~visible[:, None], -math.inf), values

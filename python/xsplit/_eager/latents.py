@@ -1,6 +1,5 @@
 """Packed latent caches: their bytes, and how they are read and written."""
 
-from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 import torch
@@ -9,42 +8,15 @@ from torch import Tensor
 from .._errors import ArgumentError
 from .._planning.choices import wants_value_checks
 from .._problem.checks.scalars import choice
-from .._problem.checks.sparse import check_latent_cache
+from .._problem.checks.sparse import check_latent_cache, fp8_of
 from .._problem.checks.tensors import INDEX_DTYPES, check_writable, tensor
+from .._problem.sparse_kv import SparseKV as SparseKV
 from .._spec.formats import LATENT_FP8, PACKED_FORMATS, QUERY_DTYPES, SPARSE_FORMATS
 
 _V4_RECORD_BYTES = 576
 _V4_SCALE_BYTES = 8
 _EXPONENT_BIAS = 127
 _SMALLEST_AMAX = 1e-4
-
-
-@dataclass(frozen=True, eq=False)
-class SparseKV:
-    """A latent cache, and the slots of it that each query row attends to.
-
-    `indices` is `[rows, width]`, optionally with `lengths [rows]`, or flat with `indptr [rows+1]`.
-    An index is `page * P + offset`; one that is negative or past the cache is skipped.
-    """
-
-    cache: Tensor
-    indices: Tensor
-    _: KW_ONLY
-    format: str
-    fp8: str = "e4m3fn"
-    lengths: Tensor | None = None
-    indptr: Tensor | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "format", choice("format", self.format, SPARSE_FORMATS))
-        object.__setattr__(self, "fp8", _fp8_of(self.format, self.fp8))
-
-
-def _fp8_of(format: str, fp8: str) -> str:
-    fp8 = choice("fp8", fp8, tuple(LATENT_FP8))
-    if format == "plain" and fp8 != "e4m3fn":
-        raise ArgumentError(f"format 'plain' holds no fp8, so fp8={fp8!r} cannot apply; omit it")
-    return fp8
 
 
 class _Planes(NamedTuple):
@@ -123,7 +95,7 @@ def write_latents(
     It does not synchronise, and is safe in graphs. The slots must differ from one another.
     """
     format = choice("format", format, SPARSE_FORMATS)
-    fp8 = _fp8_of(format, fp8)
+    fp8 = fp8_of(format, fp8)
     check_writable("cache", check_latent_cache("cache", cache, format, None))
     width = cache.size(-1) if format == "plain" else PACKED_FORMATS[format].head_dim
     tensor("values", values, QUERY_DTYPES, cache.device, ("N", width))

@@ -13,7 +13,7 @@ from .. import reference
 from .._eager.latents import SparseKV, write_latents
 from .._planning.rules import ceil_div
 from .._planning.schedule import dense_extent
-from .._problem import arguments as _operands
+from .._problem.arguments import OPERATORS
 from .._problem.problem import Operands, Problem
 from .._spec.formats import LATENT_KEY_DIM, PACKED_FORMATS
 from .compare import TOLERANCES, V32_TOLERANCE, Pair, Tolerance
@@ -36,8 +36,7 @@ class Call:
         return replace(self, arguments=self.arguments | arguments)
 
     def checked(self) -> tuple[Problem, Operands]:
-        check, given, settings = getattr(_operands, f"of_{self.operator}")(**self.arguments)
-        return check(given, *settings), given
+        return OPERATORS[self.operator].checked(**self.arguments)
 
     def reference(self) -> Pair:
         return getattr(reference, self.operator)(**self.arguments, return_lse=True)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._eager.latents import SparseKV
 from .._errors import ArgumentError, ArgumentTypeError
+from .._problem.sparse_kv import SparseKV
 
 # torch and CuPy agree on these, whatever their releases make of bfloat16 and float8.
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}

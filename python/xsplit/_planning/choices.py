@@ -4,6 +4,7 @@ import os
 from typing import Any, NamedTuple
 
 from .._errors import ArgumentError, ArgumentTypeError, XsplitError
+from .._internals import environment_reader
 from .._problem.checks.scalars import MAX_KEYS, MAX_SPLITS, choice, integer
 from .policies import POLICIES
 from .rules import ChunkRule, SplitConfig, StepTable, parse_schedule
@@ -23,13 +24,7 @@ class Environment(NamedTuple):
 
 
 _VARIABLES = tuple(f"XSPLIT_{name.upper()}" for name in Environment._fields)
-_ENCODED = tuple(map(os.environ.encodekey, _VARIABLES))
-
-
-def environment_fingerprint() -> tuple[Any, ...]:
-    """Changes when a variable does. `os.environ.get` raises inside, too slow for every call."""
-    stored = getattr(os.environ, "_data", None)
-    return read_environment() if stored is None else tuple(map(stored.get, _ENCODED))
+environment_fingerprint = environment_reader(_VARIABLES)
 
 
 def read_environment() -> Environment:

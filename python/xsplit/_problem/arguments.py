@@ -1,90 +1,120 @@
-"""Sorts each operator's arguments into tensors and plain settings, ready for its checks."""
+"""Sorts an operator's named arguments into operands and settings, and checks them."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from .._eager.latents import SparseKV
 from .._errors import ArgumentTypeError
-from .._runtime.call import Checker
+from .._spec import operators
+from .._spec.operators import KERNEL_SETTINGS, OPERANDS, argument_name, operands_of, settings_of
+from .checks.declared import check_operand, check_setting
 from .checks.dense import check_decode, check_mla_decode
 from .checks.sparse import check_sparse_decode
-from .problem import Operands
+from .problem import Operands, Problem
+from .sparse_kv import SparseKV
 
-Sorted = tuple[Checker, Operands, tuple[Any, ...]]
-
-
-def of_decode(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    seq_lens: Tensor,
-    block_table: Tensor | None = None,
-    page_indptr: Tensor | None = None,
-    seq_starts: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    max_q_len: int | None = None,
-    scale: float | None = None,
-    causal: bool = True,
-    window: int | None = None,
-    draft_mask: Tensor | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    rel_bias: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    k_scale: float | Tensor | None = None,
-    v_scale: float | Tensor | None = None,
-) -> Sorted:
-    k_scales = v_scales = None
-    if k_scale is not None and isinstance(k_scale, Tensor):
-        k_scales, k_scale = k_scale, None
-    if v_scale is not None and isinstance(v_scale, Tensor):
-        v_scales, v_scale = v_scale, None
-    given = Operands(
-        q, k_cache, v_cache, seq_lens, block_table, page_indptr, seq_starts, cu_seqlens_q,
-        draft_mask, sinks, rel_bias, alibi_slopes, k_scales, v_scales,
-    )  # fmt: skip
-    return check_decode, given, (max_q_len, scale, causal, window, softcap, k_scale, v_scale)
+Settings = tuple[Any, ...]  # in the order of `settings_of`
+Places = list[int | None]
 
 
-def of_mla_decode(
-    q: Tensor,
-    kv_cache: Tensor,
-    seq_lens: Tensor,
-    block_table: Tensor | None = None,
-    page_indptr: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    max_q_len: int | None = None,
-    scale: float | None = None,
-    causal: bool = True,
-) -> Sorted:
-    given = Operands(q, kv_cache, None, seq_lens, block_table, page_indptr, None, cu_seqlens_q)
-    return check_mla_decode, given, (max_q_len, scale, causal)
+class Operator:
+    """The host's side of one operator's rows in `_spec/operators.py`."""
+
+    def __init__(
+        self, name: str, own_checks: Callable[[Operands, dict[str, Any]], Problem]
+    ) -> None:
+        self.name, self._own_checks = name, own_checks
+        self.operands, self.settings = operands_of(name), settings_of(name)
+        self.defaults = {argument_name(name, row.name): None for row in self.operands}
+        self.defaults |= {argument_name(name, row.name): row.default for row in self.settings}
+
+    def check(self, given: Operands, settings: Settings) -> Problem:
+        values = {row.name: value for row, value in zip(self.settings, settings, strict=True)}
+        # The operator's own checks take out the settings that need more than their row says.
+        problem = self._own_checks(given, values)
+        for operand in self.operands:
+            check_operand(operand, given, problem)
+        rest = [row for row in self.settings if row.name in values]
+        problem = replace(problem, **{r.name: check_setting(r, values[r.name]) for r in rest})
+        optional = [row.name for row in OPERANDS if not row.required]
+        features = [name for name in optional if getattr(given, name) is not None]
+        features += [row.name for row in KERNEL_SETTINGS if getattr(problem, row.name) != row.off]
+        return replace(problem, features=frozenset(features))
+
+    def checked(self, **arguments: Any) -> tuple[Problem, Operands]:
+        """For callers that launch nothing. Optional arguments may be left out."""
+        if self is SPARSE:
+            fields = sparse_fields(arguments.pop("main", None), arguments.pop("extra", None))
+            arguments |= zip(SPARSE_FIELDS, fields, strict=True)
+        for name in arguments:
+            if name not in self.defaults:
+                raise ArgumentTypeError(f"{self.name} has no input named {name!r}")
+        arguments = self.defaults | arguments
+        given, settings = Binding(self, list(arguments)).sort(list(arguments.values()))
+        return self.check(given, settings), given
 
 
-def of_sparse_decode(
-    q: Tensor,
-    main: SparseKV,
-    extra: SparseKV | None = None,
-    scale: float | None = None,
-    sinks: Tensor | None = None,
-) -> Sorted:
-    last = main if extra is None else extra
-    for name, part in (("main", main), ("extra", last)):
-        if not isinstance(part, SparseKV):
-            raise ArgumentTypeError(f"{name} must be an xsplit.SparseKV, got {type(part).__name__}")
-        if part.cache is None:
-            raise ArgumentTypeError(f"{name}.cache must be a dense tensor, got None")
-    given = Operands(
-        q,
-        main.cache,
-        sinks=sinks,
-        main_indices=main.indices,
-        main_lengths=main.lengths,
-        main_indptr=main.indptr,
-        extra=None if extra is None else extra.cache,
-        extra_indices=None if extra is None else extra.indices,
-        extra_lengths=None if extra is None else extra.lengths,
-        extra_indptr=None if extra is None else extra.indptr,
-    )
-    return check_sparse_decode, given, (scale, main.format, main.fp8, last.format, last.fp8)
+class Binding:
+    """Finds an operator's rows, by name, in a sequence of arguments that has these `names`."""
+
+    def __init__(
+        self,
+        operator: Operator,
+        names: Sequence[str],
+        name_of: Callable[[str, str], str] = argument_name,
+    ) -> None:
+        def place(row: Any) -> int | None:
+            own = operator.name in row.operators
+            return names.index(name_of(operator.name, row.name)) if own else None
+
+        self.operator, self.names = operator, names
+        self._operands = [place(row) for row in OPERANDS]
+        self._settings = [place(row) for row in operator.settings]
+        self._either = [i for i in self._settings if i in self._operands]
+
+    def places(self, arguments: Sequence[Any]) -> tuple[Places, Places]:
+        """Of `Operands` and `Settings`; None where absent. Only the arguments' types count."""
+        tensors = [i for i in self._either if i is not None and isinstance(arguments[i], Tensor)]
+        numbers = [i for i in self._either if i not in tensors]
+
+        def present(places: Places, taken: Sequence[int | None]) -> Places:
+            return [None if i is None or i in taken or arguments[i] is None else i for i in places]
+
+        return present(self._operands, numbers), present(self._settings, tensors)
+
+    def sort(self, arguments: Sequence[Any]) -> tuple[Operands, Settings]:
+        given, settings = (
+            [None if i is None else arguments[i] for i in places]
+            for places in self.places(arguments)
+        )
+        return Operands(*given), tuple(settings)
+
+
+DECODE = Operator(operators.DECODE, check_decode)
+MLA = Operator(operators.MLA, check_mla_decode)
+SPARSE = Operator(operators.SPARSE, check_sparse_decode)
+OPERATORS = {operator.name: operator for operator in (DECODE, MLA, SPARSE)}
+
+SPARSE_FIELDS = tuple(
+    f"{part}.{field}"
+    for part in ("main", "extra")
+    for field in ("format", "fp8", "cache", "indices", "lengths", "indptr")
+)
+
+
+def _fields(name: str, part: Any) -> tuple[Any, ...]:
+    if not isinstance(part, SparseKV):
+        raise ArgumentTypeError(f"{name} must be an xsplit.SparseKV, got {type(part).__name__}")
+    if part.cache is None:
+        raise ArgumentTypeError(f"{name}.cache must be a dense tensor, got None")
+    return part.format, part.fp8, part.cache, part.indices, part.lengths, part.indptr
+
+
+def sparse_fields(main: Any, extra: Any) -> tuple[Any, ...]:
+    """The values of `SPARSE_FIELDS`. An absent extra part has main's encoding."""
+    first = _fields("main", main)
+    if extra is None:
+        return (*first, main.format, main.fp8, None, None, None, None)
+    return first + _fields("extra", extra)

@@ -4,39 +4,87 @@ Checks and planning depend only on a call's signature, so each signature pays fo
 """
 
 import math
-from collections.abc import Callable
+from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._errors import ArgumentError
+from .._errors import ArgumentError, ArgumentTypeError
 from .._planning.choices import environment_fingerprint, resolve_options, wants_value_checks
 from .._planning.launch import launch_for
 from .._planning.plan import Plan, check_options
+from .._problem.arguments import Binding, Operator
+from .._problem.checks.overlap import Footprint, overlap
 from .._problem.checks.scalars import MAX_ROWS, boolean
-from .._problem.checks.tensors import check_writable, is_aligned, span_bytes, tensor
+from .._problem.checks.tensors import check_plain, check_writable, is_aligned, tensor
 from .._problem.checks.values import check_values
 from .._problem.problem import Operands, Problem
-from . import trace as _trace
+from .._spec.operators import argument_name
+from . import trace
 from .call_cache import SignatureCache
 from .plans import replay, resolve
 
 Result = Tensor | tuple[Tensor, Tensor]
-Checker = Callable[..., Problem]
 
+COMMON = ("return_lse", "policy", "num_splits", "backend")  # what every operator takes
+_MOST_FORMS = 1024
+
+_forms: dict[tuple[Any, ...], "_Form"] = {}
 _signatures: SignatureCache["_Prepared"] = SignatureCache()
 
 
 def forget_signatures() -> None:
+    _forms.clear()
     _signatures.clear()
 
 
-class _Prepared:
-    """Everything about a call but its data. It holds none of the operands."""
+def check_plan(plan: Any) -> Plan:
+    if not isinstance(plan, Plan):
+        raise ArgumentTypeError(f"plan must come from xsplit.plan, got {type(plan).__name__}")
+    return plan
+
+
+class _Overlaps:
+    """Keeps what a call writes apart from its other tensors."""
 
     def __init__(
-        self, problem: Problem, given: Operands, out: Any, common: tuple[Any, ...], plan: Any
+        self, operator: str, given: Operands, out: Tensor | None, scratch: Tensor | None
+    ) -> None:
+        named = {f"the input {argument_name(operator, n)}": t for n, t in given._asdict().items()}
+        named |= {"out": out, "the plan's scratch": scratch}
+        self._names = [name for name, t in named.items() if t is not None]
+        self._footprints = prints = [Footprint.of(t) for t in named.values() if t is not None]
+        first_written = len(prints) - (out is not None) - (scratch is not None)
+        # Two tensors, and the distances from one to the other between which their spans meet.
+        self.pairs = [
+            (written, other, -prints[other].span, prints[written].span)
+            for written in range(first_written, len(prints))
+            for other in range(written)
+        ]
+
+    def refuse(self, addresses: list[int]) -> None:
+        for written, other, low, high in self.pairs:
+            distance = addresses[other] - addresses[written]
+            if low < distance < high and overlap(
+                self._footprints[written], self._footprints[other], distance
+            ):
+                names = self._names[written], self._names[other]
+                raise ArgumentError(f"{names[0]} overlaps {names[1]}; pass separate memory")
+
+
+class _Prepared:
+    """Everything about a call but its data. It holds no tensor, not even a plan's scratch."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        given: Operands,
+        out: Any,
+        common: tuple[Any, ...],
+        plan: Any,
+        scratch: Any,
     ) -> None:
         return_lse, *options = common
         self.problem = problem
@@ -52,13 +100,12 @@ class _Prepared:
             plan = resolve(problem.shape, problem.device, options_found, MAX_ROWS, None)
         else:
             check_options(plan, *options)
-        # Holding the plan keeps its id, which is part of the signature, from being reused.
-        self.plan: Plan = plan
+        if scratch is not None:
+            check_plain("scratch", scratch)
+            plan = plan.with_scratch(scratch)  # checks the buffer as it is now
         backend = replay(plan, problem)
-        self.spans = [
-            (i, span_bytes(t), t.is_contiguous()) for i, t in enumerate(given) if t is not None
-        ]
-        self.out_span = 0 if out is None else span_bytes(out)
+        self.plan: Plan = plan if scratch is None else plan.with_scratch(None)
+        self.overlaps = _Overlaps(problem.shape.operator, given, out, scratch)
         # Kernels move q and out in 16-byte pieces, so odd views of them go through a copy.
         self.copies_q = not is_aligned(given.q)
         self.stages_out = out is not None and not is_aligned(out)
@@ -75,19 +122,7 @@ class _Prepared:
             out = given.q.new_empty(*self.out_shape)  # a tuple takes torch longer to parse
         return given, out
 
-    def _refuse_overlap(self, given: Operands, out: Tensor) -> None:
-        """Strided views may interleave without touching, so only certain overlaps are refused."""
-        begin = out.data_ptr()
-        for index, span, dense in self.spans:
-            start = given[index].data_ptr()  # type: ignore[union-attr]
-            touches = start < begin + self.out_span and begin < start + span
-            if touches and (start == begin or (dense and out.is_contiguous())):
-                name = Operands._fields[index]
-                raise ArgumentError(f"out overlaps the input {name}; pass separate memory")
-
-    def __call__(self, given: Operands, out: Tensor | None) -> Result:
-        if out is not None:
-            self._refuse_overlap(given, out)
+    def run(self, given: Operands, out: Tensor | None, scratch: Tensor | None) -> Result:
         if self.checks_values:
             check_values(self.problem, given)
         given, result = self._buffers(given, out)
@@ -100,29 +135,76 @@ class _Prepared:
             elif lse is not None and given.sinks is not None:
                 lse.copy_(given.sinks)
         else:
-            scratch = self.plan.scratch if self.scratch_bytes else None
-            if self.scratch_bytes and scratch is None:
+            if not self.scratch_bytes:
+                scratch = None
+            elif scratch is None:
                 scratch = q.new_empty(self.scratch_bytes, dtype=torch.uint8)
             self.runner(given, result, lse, scratch)
-            if _trace.listeners.get():
-                _trace.record(self.plan, self.problem, launch, scratch)
+            if trace.listeners.get():
+                trace.record(self.plan, self.problem, launch, scratch)
         if out is not None and self.stages_out:
             result = out.copy_(result)
         return result if lse is None else (result, lse)
 
 
+class _Form:
+    """Picks apart the arguments of all calls in which they have the same types."""
+
+    def __init__(self, binding: Binding, arguments: tuple[Any, ...]) -> None:
+        operands, settings = binding.places(arguments)
+        out, *common = map(binding.names.index, ("out", *COMMON))
+        scratch, record, none = range(len(binding.names), len(arguments))
+
+        def present(*places: int | None) -> list[int]:
+            return [i for i in places if i is not None and arguments[i] is not None]
+
+        self.operands = itemgetter(*(none if i is None else i for i in operands))
+        self.common = itemgetter(*common)
+        self.values = itemgetter(record, *present(*settings, *common))
+        tensors = present(*operands, out, scratch)
+        # Fewer than two would not come as a tuple, and the checks refuse such a call anyway.
+        self.tensors = itemgetter(*tensors) if len(tensors) > 1 else lambda _: ()
+
+
 def prepare(
-    check: Checker,
-    given: Operands,
-    settings: tuple[Any, ...],
+    binding: Binding,
+    arguments: tuple[Any, ...],
     out: Tensor | None,
-    common: tuple[Any, ...],
     plan: Plan | None,
-) -> _Prepared:
-    """`settings` follow the operands into `check`; `common` is return_lse and the three options."""
-    values = settings + common
-    # The types tell 1 from True and 1.0, which compare equal but are not all valid.
-    plain = (check, id(plan), values, environment_fingerprint(), *map(type, values))
-    return _signatures.get(
-        plain, (*given, out), lambda: _Prepared(check(given, *settings), given, out, common, plan)
-    )
+    scratch: Tensor | None,
+) -> tuple[_Prepared, Operands]:
+    """Checks a call. Besides the operator's rows, `binding` names `out` and `COMMON`."""
+    # A plan counts by its record, so that one entry serves it on any buffer.
+    arguments += (scratch, None if plan is None else plan.to_json(), None)
+    # The types also tell 1 from True and 1.0, which compare equal but are not all valid.
+    types = (binding, *map(type, arguments))
+    form = _forms.get(types)
+    if form is None:
+        if len(_forms) >= _MOST_FORMS:
+            forget_signatures()
+        form = _forms[types] = _Form(binding, arguments)
+
+    def check() -> _Prepared:
+        given, settings = binding.sort(arguments)
+        problem = binding.operator.check(given, settings)
+        return _Prepared(problem, given, out, form.common(arguments), plan, scratch)
+
+    plain = (form, form.values(arguments), environment_fingerprint())
+    prepared, addresses = _signatures.get(plain, form.tensors(arguments), check)
+    if prepared.overlaps.pairs:
+        prepared.overlaps.refuse(addresses)
+    return prepared, tuple.__new__(Operands, form.operands(arguments))
+
+
+@cache
+def _by_name(operator: Operator) -> tuple[Binding, dict[str, Any]]:
+    defaults = operator.defaults | dict.fromkeys(("out", *COMMON)) | {"return_lse": False}
+    return Binding(operator, list(defaults)), defaults
+
+
+def rehearse(operator: Operator, arguments: dict[str, Any]) -> tuple[Problem, Operands]:
+    """Checks and plans a call that has no plan, and launches nothing."""
+    binding, defaults = _by_name(operator)
+    named = defaults | arguments
+    prepared, given = prepare(binding, tuple(named.values()), named["out"], None, None)
+    return prepared.problem, given

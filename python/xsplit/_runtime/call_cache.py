@@ -1,60 +1,58 @@
 """Remembers a value for each signature: a call's plain values, and its tensors' layouts."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from math import gcd
 from typing import Any, Generic, TypeVar
 
-import torch
-from torch import Tensor
-
-from .._problem.checks.tensors import ALIGNMENT
+from .._internals import layout_guard
+from .._problem.checks.tensors import ALIGNMENT, why_not_plain
 
 T = TypeVar("T")
+_Entry = tuple[Callable[..., bool], T]  # the value, behind a guard for the tensors that it suits
 
 _MOST_ENTRIES = 4096
-_ABSENT = ALIGNMENT  # no address leaves this remainder
-
-
-def _layout_guard(tensors: list[Tensor]) -> Callable[..., bool]:
-    """torch.compile's own test for equal dtypes, devices, shapes, strides and requires_grad."""
-    try:
-        guards: Any = torch._C._dynamo.guards.TensorGuards
-        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    except (AttributeError, TypeError):  # it is private, and only saves time
-        return lambda *_: False
 
 
 class SignatureCache(Generic[T]):
     def __init__(self) -> None:
-        self._entries: dict[Hashable, T] = {}
-        # The last layouts seen with each set of plain values.
-        self._latest: dict[Hashable, tuple[Callable[..., bool], T]] = {}
+        self._entries: dict[Hashable, _Entry[T]] = {}
+        # For each set of plain values, the entry of the layouts that it last came with.
+        self._latest: dict[Hashable, _Entry[T]] = {}
 
     def clear(self) -> None:
         self._entries.clear()
         self._latest.clear()
 
-    def get(self, plain: Hashable, slots: tuple[Any, ...], make: Callable[[], T]) -> T:
-        """`slots` hold tensors or None. If they hold anything else, nothing is remembered."""
+    def get(
+        self, plain: Hashable, tensors: Sequence[Any], make: Callable[[], T]
+    ) -> tuple[T, list[int]]:
+        """The value, and the tensors' addresses.
+
+        If one of `tensors` is no plain tensor, nothing is remembered, and `make` must refuse it.
+        """
+        addresses = []
         try:
-            tensors = [t for t in slots if t is not None]
-            outline = (
-                plain,
-                bytes([_ABSENT if t is None else t.data_ptr() % ALIGNMENT for t in slots]),
-            )
-            latest = self._latest.get(outline)
-            if latest and latest[0](*tensors):
-                return latest[1]
+            # A nested tensor would abort the process inside a guard, so it passes as null.
+            addresses = [0 if t.is_nested else t.data_ptr() for t in tensors]
+            usual = all(addresses) and gcd(ALIGNMENT, *addresses) == ALIGNMENT
+            remainders = () if usual else [a % ALIGNMENT if a else None for a in addresses]
+            outline = (plain, len(tensors), *remainders)
+            if usual or all(addresses) or not any(t.is_nested for t in tensors):
+                latest = self._latest.get(outline)
+                if latest and latest[0](*tensors):
+                    return latest[1], addresses
             layouts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
             signature = outline, *layouts
+            entry = self._entries.get(signature)
         except (AttributeError, TypeError, RuntimeError):
-            signature = None
-        if signature is None:
-            return make()
-        value = self._entries.get(signature)
-        if value is None:
-            value = make()
+            signature = entry = None
+        if entry is None or not entry[0](*tensors):
+            # Wrappers can equal plain tensors in type and layout, which only a guard sees through.
+            if signature is None or any(map(why_not_plain, tensors)):
+                return make(), addresses
+            value = make() if entry is None else entry[1]
             if len(self._entries) >= _MOST_ENTRIES:
                 self.clear()
-            self._entries[signature] = value
-        self._latest[outline] = _layout_guard(tensors), value
-        return value
+            entry = self._entries[signature] = layout_guard(tensors), value
+        self._latest[outline] = entry
+        return entry[1], addresses

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
+from .operators import OPERANDS, Holds, kernel_settings, operands_holding
+
 MAX_STEPS = 8
 GAPS_IN_A_SHARE = 4  # requests get no gaps where a share is shorter than this many
 ENTRY = "xsplit_kernel"  # the symbol of every native kernel
@@ -27,31 +29,21 @@ class Field(NamedTuple):
     length: int = 1
 
 
-def _fields(code: str, names: str) -> tuple[Field, ...]:
-    return tuple(Field(name, code) for name in names.split())
+def _fields(code: str, *names: str) -> tuple[Field, ...]:
+    return tuple(Field(name, code) for name in " ".join(names).split())
 
 
 # `k` is also the cache of mla_decode and the main cache of sparse_decode.
-POINTERS = _fields(
-    "Q",
-    """q k v seq_lens block_table page_indptr seq_starts cu_seqlens_q
-    draft_mask sinks rel_bias alibi_slopes k_scales v_scales
-    main_indices main_lengths main_indptr extra extra_indices extra_lengths extra_indptr
-    out lse scratch""",
-)
+POINTERS = _fields("Q", *(operand.name for operand in OPERANDS), "out lse scratch")
 
 # Bit i of `Args.flags` is FLAGS[i].
-INDEX_TENSORS = (
-    *("seq_lens", "block_table", "page_indptr", "seq_starts", "cu_seqlens_q"),
-    *("main_indices", "main_lengths", "main_indptr"),
-    *("extra_indices", "extra_lengths", "extra_indptr"),
-)
-FLOAT_TENSORS = ("sinks", "rel_bias", "alibi_slopes")  # float32, or else q's dtype
+INDEX_TENSORS = operands_holding(Holds.INDICES)
+FLOAT_TENSORS = operands_holding(Holds.FLOATS)
 FLAGS = (
     *(f"{name}_int64" for name in INDEX_TENSORS),
     *(f"{name}_float32" for name in FLOAT_TENSORS),
     "q_bfloat16",  # also out's dtype; else float16
-    "causal",
+    *kernel_settings(bool),
     "main_fnuz",
     "extra_fnuz",
     "unaligned",  # some cache pointer or stride is no multiple of 16 bytes
@@ -89,9 +81,9 @@ SCALARS = (
     *_fields("I", "page_magic extra_page_magic"),
     # Live lengths are clamped to [0, max_keys], and extra's to [0, max_extra_keys].
     *_fields("i", "max_keys max_extra_keys"),
-    # 0 turns a window or a softcap off. `scale` includes a k_scale that was given as a number.
-    *_fields("i", "window bias_extent k_scale_stride v_scale_stride"),
-    *_fields("f", "scale v_scale softcap"),
+    # A setting that is None, such as no window or no softcap, is 0.
+    *_fields("i", *kernel_settings(int), "bias_extent k_scale_stride v_scale_stride"),
+    *_fields("f", *kernel_settings(float)),
     # The split grid is (kv_heads * row_tiles, teams). Block x holds KV head x // row_tiles and the
     # rows from (x % row_tiles) * Variant.rows on; row r is query r // group, head r % group.
     *_fields("i", "mode teams row_tiles min_tiles level_chunks"),

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from .. import _api
 from .._eager.append import Tokens
-from .._problem.arguments import of_decode
+from .._problem.arguments import DECODE
 from .._problem.checks.values import check_values
-from .._runtime.call import prepare
+from .._runtime.call import rehearse
 from ._local import Call, Local, restate
 
 _PER_HEAD = ("alibi_slopes", "k_scale", "v_scale")
@@ -57,9 +57,8 @@ class Attention:
         self.restated = [restate(own, local) for own in self.requests]
 
     def _check(self, call: Call, checks_values: bool) -> None:
-        check, given, settings = of_decode(**call)
-        common = (self.return_lse, None, self.num_splits, None)
-        problem = prepare(check, given, settings, None, common, None).problem
+        options = {"return_lse": self.return_lse, "num_splits": self.num_splits}
+        problem, given = rehearse(DECODE, call | options)
         if checks_values:
             check_values(problem, given)
 

@@ -1,5 +1,6 @@
 """Checks for `decode` and `mla_decode`."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +11,12 @@ from ..._errors import ArgumentError
 from ..._spec.formats import FP8_DTYPES, LATENT_KEY_DIM, QUERY_DTYPES
 from ..problem import Operands, Problem
 from ..shapes import GqaShape, MlaShape, Shape
-from .scalars import MAX_KEYS, MAX_ROWS, boolean, integer, number
+from .scalars import MAX_KEYS, MAX_ROWS, integer, number, real
 from .tensors import INDEX_DTYPES, Axes, optional, tensor
+
+# Kernels divide scores by the cap in float32, which overflows or flushes outside this range. At its
+# ends a cap already leaves every score as it is, or none that a softmax can tell from 0.
+_LEAST_CAP, _MOST_CAP = 2.0**-60, 2.0**96
 
 
 def _check_q(given: Operands, width: int | str) -> Tensor:
@@ -67,10 +72,9 @@ def _addressable_keys(given: Operands, cache_name: str, batch: int) -> int:
     return min(table.size(-1) * page_size, MAX_KEYS)
 
 
-def _problem(
-    shape: Shape, given: Operands, cache_name: str, max_q_len: Any, scale: Any, causal: Any
-) -> Problem:
-    batch, tokens, q_len = _queries(given, max_q_len)
+def _problem(shape: Shape, given: Operands, cache_name: str, settings: dict[str, Any]) -> Problem:
+    batch, tokens, q_len = _queries(given, settings.pop("max_q_len"))
+    scale = settings.pop("scale")
     return Problem(
         shape,
         given.q.device,
@@ -80,23 +84,13 @@ def _problem(
         _addressable_keys(given, cache_name, batch),
         ragged=given.cu_seqlens_q is not None,
         scale=shape.head_dim**-0.5 if scale is None else number("scale", scale),
-        causal=boolean("causal", causal),
     )
 
 
-def _check_score_tensors(given: Operands, problem: Problem, max_q_len: Any, window: Any) -> None:
-    q, device, shape = given.q, problem.device, problem.shape
-    floats = (q.dtype, torch.float32)
-    optional("seq_starts", given.seq_starts, INDEX_DTYPES, device, [problem.batch])
-    optional("sinks", given.sinks, floats, device, [shape.q_heads])
-    optional("alibi_slopes", given.alibi_slopes, floats, device, [shape.q_heads])
-    optional("rel_bias", given.rel_bias, floats, device, [*q.shape[:-1], "E"])
-    for name, scales in (("k_scale", given.k_scales), ("v_scale", given.v_scales)):
-        optional(name, scales, [torch.float32], device, [], [1], [shape.kv_heads])
-    if given.draft_mask is None:
-        return
+def _check_draft_mask(given: Operands, problem: Problem, max_q_len: Any, window: Any) -> None:
+    q = given.q
     side = max_q_len if problem.ragged else q.size(1) if q.dim() == 4 else 1
-    tensor("draft_mask", given.draft_mask, [torch.bool], device, [problem.batch, side, side])
+    tensor("draft_mask", given.draft_mask, [torch.bool], q.device, [problem.batch, side, side])
     by_distance = {"window": window, "rel_bias": given.rel_bias, "alibi_slopes": given.alibi_slopes}
     for name, value in by_distance.items():
         if value is not None:
@@ -105,37 +99,36 @@ def _check_score_tensors(given: Operands, problem: Problem, max_q_len: Any, wind
             )
 
 
-def check_decode(
-    given: Operands,
-    max_q_len: Any,
-    scale: Any,
-    causal: Any,
-    window: Any,
-    softcap: Any,
-    k_scale: Any,
-    v_scale: Any,
-) -> Problem:
+def _softcap(value: Any) -> float | None:
+    if value is None:
+        return None
+    if not 0 < real("softcap", value) < math.inf:
+        raise ArgumentError(f"softcap must be positive and finite, or None for no cap; got {value}")
+    return None if value > _MOST_CAP else max(float(value), _LEAST_CAP)
+
+
+def check_decode(given: Operands, settings: dict[str, Any]) -> Problem:
     q = _check_q(given, "D")
     k = tensor(
         "k_cache", given.k, (q.dtype, *FP8_DTYPES), q.device, ("pages", "P", "Hkv", q.size(-1))
     )
     v = tensor("v_cache", given.v, [k.dtype], q.device, (*k.shape[:3], "Dv"))
     shape = GqaShape(q.size(-2), k.size(2), q.size(-1), q.dtype, k.dtype, v.size(-1))
-    problem = _problem(shape, given, "k_cache", max_q_len, scale, causal)
-    _check_score_tensors(given, problem, max_q_len, window)
-    if softcap is not None and number("softcap", softcap) < 1e-30:
-        raise ArgumentError(f"softcap must be positive, or None for no cap; got {softcap}")
+    max_q_len = settings["max_q_len"]
+    window, k_scale = settings.pop("window"), settings.pop("k_scale")
+    problem = _problem(shape, given, "k_cache", settings)
+    if given.draft_mask is not None:
+        _check_draft_mask(given, problem, max_q_len, window)
     k_scale = 1.0 if k_scale is None else number("k_scale", k_scale)
     return replace(
         problem,
         scale=number("scale * k_scale", problem.scale * k_scale),
-        v_scale=1.0 if v_scale is None else number("v_scale", v_scale),
         window=None if window is None else min(integer("window", window), MAX_KEYS),
-        softcap=None if softcap is None else float(softcap),
+        softcap=_softcap(settings.pop("softcap")),
     )
 
 
-def check_mla_decode(given: Operands, max_q_len: Any, scale: Any, causal: Any) -> Problem:
+def check_mla_decode(given: Operands, settings: dict[str, Any]) -> Problem:
     q = _check_q(given, LATENT_KEY_DIM)
     tensor("kv_cache", given.k, [q.dtype], q.device, ("pages", "P", LATENT_KEY_DIM))
-    return _problem(MlaShape(q.size(-2), q.dtype), given, "kv_cache", max_q_len, scale, causal)
+    return _problem(MlaShape(q.size(-2), q.dtype), given, "kv_cache", settings)

@@ -1,6 +1,5 @@
 """Checks on plain Python values."""
 
-import math
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
@@ -22,10 +21,14 @@ def integer(name: str, value: Any, low: int = 1, high: int | None = None) -> int
     return int(value)
 
 
-def number(name: str, value: Any) -> float:
+def real(name: str, value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise ArgumentTypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not math.fabs(value) <= _FLOAT32_MAX:
+    return value
+
+
+def number(name: str, value: Any) -> float:
+    if not abs(real(name, value)) <= _FLOAT32_MAX:
         raise ArgumentError(f"{name} must be finite in float32, got {value}")
     return float(value)
 

@@ -6,11 +6,18 @@ import torch
 from torch import Tensor
 
 from ..._errors import ArgumentError
-from ..._spec.formats import LATENT_KEY_DIM, LATENT_VALUE_DIM, PACKED_FORMATS
+from ..._spec.formats import LATENT_FP8, LATENT_KEY_DIM, LATENT_VALUE_DIM, PACKED_FORMATS
 from ..problem import Operands, Problem
 from ..shapes import SparseShape
-from .scalars import MAX_KEYS, MAX_ROWS, number
+from .scalars import MAX_KEYS, MAX_ROWS, choice, number
 from .tensors import INDEX_DTYPES, Axes, optional, tensor
+
+
+def fp8_of(format: str, fp8: str) -> str:
+    fp8 = choice("fp8", fp8, tuple(LATENT_FP8))
+    if format == "plain" and fp8 != "e4m3fn":
+        raise ArgumentError(f"format 'plain' holds no fp8, so fp8={fp8!r} cannot apply; omit it")
+    return fp8
 
 
 def check_latent_cache(name: str, cache: Any, format: str, device: torch.device | None) -> Tensor:
@@ -49,9 +56,9 @@ def check_index_list(
     return min(width, MAX_KEYS)
 
 
-def check_sparse_decode(
-    given: Operands, scale: Any, format: str, main_fp8: str, extra_format: str, extra_fp8: str
-) -> Problem:
+def check_sparse_decode(given: Operands, settings: dict[str, Any]) -> Problem:
+    format, extra_format = settings.pop("main_format"), settings.pop("extra_format")
+    scale = settings.pop("scale")
     q = tensor("q", given.q, [torch.bfloat16], None, ("rows", "H", "D"))
     rows, heads, width = q.shape
     if rows > MAX_ROWS:
@@ -59,7 +66,6 @@ def check_sparse_decode(
     if extra_format != format:
         raise ArgumentError(f"extra must have main's format {format!r}, got {extra_format!r}")
     shape = SparseShape(heads, format, width)
-    optional("sinks", given.sinks, (q.dtype, torch.float32), q.device, [heads])
 
     def check_part(name: str, cache: Any, indices: Any, lengths: Any, indptr: Any) -> int:
         if cache is None:
@@ -81,6 +87,6 @@ def check_sparse_decode(
         max_extra_keys=check_part("extra", given.extra, given.extra_indices, *extra),
         lengths_known=all(bounds is None for bounds in main + extra),
         scale=width**-0.5 if scale is None else number("scale", scale),
-        main_fp8=main_fp8,
-        extra_fp8=extra_fp8,
+        main_fp8=settings.pop("main_fp8"),
+        extra_fp8=settings.pop("extra_fp8"),
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..._errors import ArgumentError, ArgumentTypeError
 
@@ -18,12 +19,35 @@ def _spell(axes: Axes) -> str:
     return f"[{', '.join(map(str, axes))}]"
 
 
+def why_not_plain(value: Tensor) -> str | None:
+    """Kernels read a tensor's memory, which is not where a wrapper has its values."""
+    if value.is_nested:
+        return "a nested tensor"
+    if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return f"a {type(value).__name__}; pass the tensor that it wraps"
+    if value.is_neg():
+        return "a negated view; pass its resolve_neg()"
+    try:
+        if value.untyped_storage().data_ptr() or not value.numel() or value.is_meta:
+            return None
+    except RuntimeError:
+        return "one without memory of its own, as torch.func's transforms make"
+    return "one whose storage was freed"
+
+
+def check_plain(name: str, value: Tensor) -> None:
+    # torch.compile traces with stand-ins, and its operators check the real tensors.
+    if not is_compiling() and (found := why_not_plain(value)):
+        raise ArgumentTypeError(f"{name} must be a plain tensor, got {found}")
+
+
 def tensor(
     name: str, value: Any, dtypes: Sequence[torch.dtype], device: torch.device | None, *forms: Axes
 ) -> Tensor:
     """`value`, if it has one of `dtypes` and `forms` and a dense last axis, on `device`."""
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         raise ArgumentTypeError(f"{name} must be a dense tensor, got {type(value).__name__}")
+    check_plain(name, value)
     if value.dtype not in dtypes:
         wanted = " or ".join(dict.fromkeys(map(str, dtypes)))
         raise ArgumentTypeError(f"{name} must have dtype {wanted}, got {value.dtype}")

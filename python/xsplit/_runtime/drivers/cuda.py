@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from ..._errors import BackendError
+from ..._internals import stream_reader
 from ..._spec.targets import DeviceFacts
 from .base import Function
 
@@ -83,7 +82,7 @@ class CudaDriver:
 
     def __init__(self, index: int, facts: DeviceFacts) -> None:
         self.facts = facts
-        self._index = index
+        self._current_stream = stream_reader(index)
         self._buffer = _ArgumentBuffer()
         _checked(cu.cuInit(0))
         self._context = _checked(cu.cuDevicePrimaryCtxRetain(_checked(cu.cuDeviceGet(index))))
@@ -123,7 +122,7 @@ class CudaDriver:
                 self._launch(launchers, pointers)
 
     def _launch(self, launchers: Sequence[_Launcher], pointers: bytes) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        stream = self._current_stream()
         filled = None
         for launcher in launchers:
             if launcher.scalars != filled:

@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..._errors import BackendError
+from ..._internals import stream_reader
 from ..._spec.targets import DeviceFacts
 from .base import Function
 
@@ -98,6 +97,7 @@ class HipDriver:
     def __init__(self, index: int, facts: DeviceFacts) -> None:
         self.facts = facts
         self._index = index
+        self._current_stream = stream_reader(index)
         self._buffer = _ArgumentBuffer()
         self._images: list[bytes] = []  # the runtime reads them for as long as they are loaded
         _bind_runtime()
@@ -128,7 +128,7 @@ class HipDriver:
                 self._launch(launchers, pointers)
 
     def _launch(self, launchers: Sequence[_Launcher], pointers: bytes) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        stream = self._current_stream()
         filled = None
         for launcher, scalars in launchers:
             if scalars != filled:

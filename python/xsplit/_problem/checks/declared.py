@@ -1,0 +1,42 @@
+"""The checks that follow from a row of `_spec/operators.py`."""
+
+from typing import Any
+
+import torch
+
+from ..._spec.operators import Holds, Operand, Setting, argument_name
+from ..problem import Operands, Problem
+from .scalars import boolean, integer, number
+from .tensors import INDEX_DTYPES, tensor
+
+_INT32_MAX = 2**31 - 1
+
+
+def check_setting(row: Setting, value: Any) -> Any:
+    """What `Problem` holds for `value`."""
+    if value is None and row.default is None:
+        return row.off
+    if row.type is int:
+        return integer(row.name, value, row.least, _INT32_MAX)
+    return {float: number, bool: boolean}[row.type](row.name, value)
+
+
+def check_operand(row: Operand, given: Operands, problem: Problem) -> None:
+    value, shape = getattr(given, row.name), problem.shape
+    if value is None or not row.shapes:
+        return
+    dtypes = {
+        Holds.INDICES: INDEX_DTYPES,
+        Holds.FLOATS: (shape.dtype, torch.float32),
+        Holds.FLOAT32: (torch.float32,),
+        Holds.BOOLS: (torch.bool,),
+    }[row.holds]
+    sizes = {
+        "1": [1],
+        "B": [problem.batch],
+        "Hq": [shape.q_heads],
+        "Hkv": [shape.kv_heads],
+        "rows": given.q.shape[:-1],
+    }
+    forms = [[n for axis in axes.split() for n in sizes.get(axis, [axis])] for axes in row.shapes]
+    tensor(argument_name(shape.operator, row.name), value, dtypes, problem.device, *forms)
