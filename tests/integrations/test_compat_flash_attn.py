@@ -4,6 +4,7 @@ from itertools import accumulate, product
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import xsplit
 from xsplit._gate import assert_close
@@ -421,6 +422,35 @@ def test_bad_input_is_named_and_appends_nothing(change, named):
 def test_regrouped_queries_keep_their_checks(change, named, local):
     with pytest.raises(xsplit.ArgumentError, match=named):
         flash_attn_with_kvcache(**make(q_len=(4, 1, 1), **local, **change))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(
+    "wrap",
+    [AsyncCollectiveTensor, lambda _: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])],
+    ids=["collective", "nested"],
+)
+def test_a_wrapper_tensor_is_named_and_appends_nothing(wrap):
+    scales = {"alibi_slopes": (3, HEADS), "q_descale": (), "k_descale": (), "v_descale": ()}
+    call = make(
+        q_len=(2, 1, 1), new=(2, 1, 1), rotary=32, table="both", scales=scales,
+        cache_leftpad=[0, 1, 2], rotary_seqlens=[3, 4, 5], window_size=[9, 0],
+        scheduler_metadata=[0], out=torch.empty(4, HEADS, DIM).bfloat16(),
+    )  # fmt: skip
+    flash_attn_with_kvcache(**cloned(call))
+    before = cloned(call)
+    for name in call.keys() - {"max_seqlen_q"}:
+        with pytest.raises(xsplit.ArgumentTypeError, match=f"^{name} must be a plain tensor"):
+            flash_attn_with_kvcache(**call | {name: wrap(call[name])})
+    assert same_caches(call, before)
+
+
+def test_an_out_within_the_cache_is_refused():
+    call = make(new=1)
+    before, out = cloned(call), call["v_cache"].view(-1, 1, HEADS, DIM)[5:8]
+    with pytest.raises(xsplit.ArgumentError, match="out overlaps v_cache"):
+        flash_attn_with_kvcache(**call, out=out)
+    assert same_caches(call, before)
 
 
 @pytest.mark.parametrize(("name", "value"), [("XSPLIT_BACKEND", "cuda"), ("XSPLIT_POLICY", "x")])

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import xsplit
 from xsplit._gate import assert_close
@@ -140,6 +141,24 @@ def test_a_gradient_through_out_is_refused(name):
     out, _ = attend(call | {"out": torch.empty(want.shape).bfloat16()})
     with pytest.raises(xsplit.BackendError, match="no backward"):
         out.sum().backward()
+
+
+@pytest.mark.parametrize("name", ["dense", "dense, 2 KV heads", "plain"])
+def test_an_out_within_the_cache_is_refused(name):
+    call, (want, _), _ = CASES[name]("cpu")
+    out = call["k_cache"].view(-1)[: want.numel()].view(want.shape)
+    with pytest.raises(xsplit.ArgumentError, match=r"out overlaps.*cache"):
+        attend(call | {"out": out})
+
+
+@pytest.mark.parametrize("case", ["dense, 2 KV heads", "v4, extra and sink"])
+def test_a_wrapper_tensor_is_named_and_out_is_untouched(case):
+    call, (want, _), _ = CASES[case]("cpu")
+    call["out"] = torch.zeros(want.shape).bfloat16()
+    for name in [name for name, value in call.items() if torch.is_tensor(value)]:
+        with pytest.raises(xsplit.ArgumentTypeError, match=f"^{name} must be a plain tensor"):
+            attend(call | {name: AsyncCollectiveTensor(call[name])})
+    assert not call["out"].any()
 
 
 def test_metadata_takes_the_older_arguments_too():

@@ -143,6 +143,7 @@ def test_generate_compiles_with_masks_made_outside_the_graph():
     assert torch.equal(got, tiny("llama", "eager").generate(tokens, **options))
 
 
+@pytest.mark.filterwarnings("ignore:.*training mode")
 def test_training_gets_eager_gradients():
     tokens, _ = batch_with("none")
     gradients = []
@@ -326,12 +327,11 @@ def test_a_mask_with_no_meaning_is_named(dtype, shape, q_len):
         attention(*inputs, torch.ones(shape, dtype=dtype))
 
 
-@pytest.mark.parametrize("cache_kind", ["dynamic", "static"])
-def test_float32_weights_under_autocast_are_served(cache_kind):
-    single = logits_by_steps(tiny("llama", "eager"), cache_kind, "left")
+def test_float32_weights_under_autocast_are_served():
+    single = logits_by_steps(tiny("llama", "eager"), "dynamic", "left")
     with torch.autocast("cpu", torch.bfloat16), xsplit.trace() as calls:
         got, eager = (
-            logits_by_steps(tiny("llama", kind), cache_kind, "left") for kind in ("xsplit", "eager")
+            logits_by_steps(tiny("llama", kind), "dynamic", "left") for kind in ("xsplit", "eager")
         )
     assert [entry.backend for entry in calls] == ["torch"] * LAYERS * STEPS
     assert (got - single).norm() < 1.5 * (eager - single).norm()

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .._errors import ArgumentError
-from .._problem.checks.tensors import Axes, check_writable, tensor
+from .._problem.checks.overlap import Footprint, overlap
+from .._problem.checks.tensors import Axes, check_writable, tensor, why_not_plain
 
 
 def refuse_unsupported(given: Mapping[str, Any], idle: Mapping[str, tuple[Any, ...]]) -> None:
@@ -20,9 +22,11 @@ def refuse_unsupported(given: Mapping[str, Any], idle: Mapping[str, tuple[Any, .
 
 def with_dense_rows(value: Any) -> Any:
     """FlashAttention copies a small input whose last axis is strided, where xsplit refuses it."""
-    if not isinstance(value, Tensor) or value.layout != torch.strided or not value.dim():
+    dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+    if not dense or not value.dim() or value.stride(-1) == 1:
         return value
-    return value if value.stride(-1) == 1 else value.contiguous()
+    # A wrapper stays as it is, for the check that refuses it.
+    return value.contiguous() if is_compiling() or not why_not_plain(value) else value
 
 
 def small_input(
@@ -35,6 +39,17 @@ def small_input(
 def check_out(out: Tensor | None, q: Tensor, value_dim: int) -> None:
     if out is not None:
         check_writable("out", tensor("out", out, [q.dtype], q.device, (*q.shape[:-1], value_dim)))
+
+
+def keep_apart(out: Tensor | None, **caches: Tensor) -> None:
+    """For a result that is copied to `out`, which the operator then has no chance to check."""
+    if out is None or is_compiling():
+        return
+    for name, cache in caches.items():
+        written, read = Footprint.of(out), Footprint.of(cache)
+        distance = cache.data_ptr() - out.data_ptr()
+        if -read.span < distance < written.span and overlap(written, read, distance):
+            raise ArgumentError(f"out overlaps {name}; pass separate memory")
 
 
 def heads_first(lse: Tensor) -> Tensor:

@@ -14,7 +14,14 @@ from .._problem.checks.scalars import MAX_KEYS, MAX_SPLITS, boolean, integer, nu
 from .._problem.checks.tensors import INDEX_DTYPES, tensor
 from .._spec.formats import FP8_DTYPES, QUERY_DTYPES
 from ._attend import Attention
-from ._conventions import check_out, heads_first, refuse_unsupported, small_input, with_dense_rows
+from ._conventions import (
+    check_out,
+    heads_first,
+    keep_apart,
+    refuse_unsupported,
+    small_input,
+    with_dense_rows,
+)
 from ._local import Call, Local
 
 _IDLE = {"qv": (None,), "sinks": (None,), "s_aux": (None,)}
@@ -177,6 +184,7 @@ def flash_attn_with_kvcache(
     if q.dtype in FP8_DTYPES:
         q = q.bfloat16()  # exact, and the dtype of version 3's result
     check_out(out, q, v_cache.size(-1))
+    keep_apart(out, k_cache=k_cache, v_cache=v_cache)
     _check_hints(q, scheduler_metadata, pack_gqa, sm_margin, fa_version)
     batch, q_len = q.shape[:2]
     if (cu_seqlens_q := _index("cu_seqlens_q", cu_seqlens_q, q, "B + 1")) is not None:

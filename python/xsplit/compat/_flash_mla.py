@@ -13,7 +13,7 @@ from .._interop.autograd import forbid_backward
 from .._problem.checks.scalars import boolean
 from .._problem.checks.tensors import INDEX_DTYPES, optional, tensor
 from .._spec.formats import HALF_DTYPES, LATENT_FP8, LATENT_VALUE_DIM, PACKED_FORMATS, QUERY_DTYPES
-from ._conventions import check_out, heads_first, refuse_unsupported
+from ._conventions import check_out, heads_first, keep_apart, refuse_unsupported
 
 _FORMAT_OF_WIDTH = {packed.head_dim: name for name, packed in PACKED_FORMATS.items()}
 _FP8_OF_DTYPE = {torch.uint8: "e4m3fn", torch.int8: "e4m3fn"} | {
@@ -61,6 +61,7 @@ def _dense(
     options |= {"seq_lens": lengths, "block_table": table, "return_lse": True}
     if kv_heads == 1:
         return _api.mla_decode(q, cache[:, :, 0], out=out, **options)
+    keep_apart(out, k_cache=cache)
     groups = q.unflatten(2, (kv_heads, q.size(2) // kv_heads))
     parts = [_api.mla_decode(groups[:, :, h], cache[:, :, h], **options) for h in range(kv_heads)]
     joined, lse = (torch.cat(results, 2) for results in zip(*parts, strict=True))
@@ -72,6 +73,8 @@ def _sparse(
 ) -> tuple[Tensor, Tensor]:
     # Flattening any other out could copy it, and the result would be lost.
     in_place = out is not None and (out.is_contiguous() or 1 in q.shape[:2])
+    if not in_place:
+        keep_apart(out, k_cache=parts[0].cache, extra_k_cache=parts[-1].cache)
     rows, lse = _api.sparse_decode(
         q.flatten(0, 1), *parts, scale=scale, return_lse=True,
         out=out.flatten(0, 1) if out is not None and in_place else None,
