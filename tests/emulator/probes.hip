@@ -1,5 +1,5 @@
 // Small kernels for the tests of the emulator and the build. XSPLIT_PROBE names the one to compile.
-#include "hip/shared/operands.h"
+#include "common/operands.h"
 
 namespace probes {
 

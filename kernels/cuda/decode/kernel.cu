@@ -3,48 +3,36 @@
 // A block holds up to kRows rows of one KV head. Each warp takes 16 keys of every tile, with a
 // ring of copies and a softmax of its own, so the main loop has no block barrier. The warps are
 // merged once for each split, through shared memory.
+#include "cuda/decode/config.cuh"
 #include "cuda/shared/entry.cuh"
 #include "cuda/shared/paging.cuh"
 #include "cuda/shared/scoring.cuh"
 #include "cuda/shared/split_results.cuh"
-#include "cuda/shared/tiles.cuh"
 
-namespace {
+namespace decode {
 
-constexpr Element kCache = Element::XSPLIT_CACHE;
-constexpr int kDims = XSPLIT_DIMS;
-constexpr int kStages = XSPLIT_STAGES;
-constexpr bool kFp8 = is_fp8(kCache);
-constexpr Element kProduct = kFp8 ? Element::kFloat16 : kCache;
-constexpr int kElementBytes = kFp8 ? 1 : 2;
-
-constexpr int kWarps = XSPLIT_THREADS / 32;
-constexpr int kWarpKeys = 16;
-constexpr int kRowGroups = kRows / 8;
-constexpr int kPitch = kDims * kElementBytes;
-constexpr int kStageBytes = 2 * kWarpKeys * kPitch;  // keys, then values
-constexpr int kOutputPitch = kDims + 4;
-static_assert(kTile == kWarps * kWarpKeys && kRows % 8 == 0 && kRowGroups <= kWarps &&
-              kStages >= 2);
+constexpr float kWeightScale = kProduct == Element::kFloat16 ? kFloat16WeightScale : 1;
 
 union alignas(128) WarpShared {
   struct {
     char ring[kStages * kStageBytes];
     int pages[kStages][kWarpKeys];
+    unsigned present[kStages];  // a bit for each key that was read
   };
   // Once the split's last tile is done.
   struct {
     float outputs[kRows * kOutputPitch];
-    float tops[kRows], sums[kRows];
+    float maxima[kRows], sums[kRows];
   };
 };
 
-struct Shared {
+struct BlockShared {
   WarpShared warps[kWarps];
   uint2 queries[kRowGroups][kDims / 16][32];  // each lane's part of a QueryTile
   RowOptions options[kRows];
   RowOutlet outlets[kRows];
   float scales[kRows];
+  Walk<false> walks[kWarps];  // where the output leaves no registers for them
 };
 
 using Scores = float[kRowGroups][4];
@@ -81,6 +69,8 @@ class Loader {
       const Source row = locate_key(args_, head_, page_stride_, token_stride_, page, key);
       copy_rows<kPitch>(shared_address(own.ring) + stage * kStageBytes, row,
                         args_.flags & kUnaligned);
+      const unsigned present = __ballot_sync(kAllLanes, row.present);
+      if (lane_id() == 0) own.present[stage] = present;
       if (lane_id() < kWarpKeys)
         table_.copy_entry(args_, key + kStages * kTile, lane_id(), own.pages[stage]);
     }
@@ -98,27 +88,31 @@ class Loader {
 
 // The running softmax of the lane's rows. Each lane sums only its own keys until the end.
 struct Softmax {
-  float tops[kRowGroups][2], sums[kRowGroups][2] = {};
+  float maxima[kRowGroups][2], sums[kRowGroups][2] = {};
 
   DEVICE Softmax() {
 #pragma unroll
-    for (auto& pair : tops) pair[0] = pair[1] = kLowest;
+    for (auto& pair : maxima) pair[0] = pair[1] = kLowest;
   }
 
   // Turns scores into the B operand of the product with the values.
   DEVICE void weigh(const Scores& scores, Output& output, uint2 (&weights)[kRowGroups]) {
     bool rises = false;
 #pragma unroll
-    for (int i = 0; i < 4 * kRowGroups; ++i) rises |= scores[i / 4][i % 4] > tops[i / 4][i % 2];
+    for (int i = 0; i < 4 * kRowGroups; ++i) rises |= scores[i / 4][i % 4] > maxima[i / 4][i % 2];
     // Rare after the first tiles, and skipping it changes no bit.
-    if (__any_sync(kAllLanes, rises)) raise_tops(scores, output);
+    if (__any_sync(kAllLanes, rises)) raise_maxima(scores, output);
 #pragma unroll
     for (int n = 0; n < kRowGroups; ++n) {
       float p[4];
 #pragma unroll
-      for (int c = 0; c < 4; ++c) p[c] = fast_exp2(scores[n][c] - tops[n][c % 2]);
+      for (int c = 0; c < 4; ++c) p[c] = fast_exp2(scores[n][c] - maxima[n][c % 2]);
       sums[n][0] += p[0] + p[2];
       sums[n][1] += p[1] + p[3];
+      if constexpr (kWeightScale != 1) {
+#pragma unroll
+        for (float& weight : p) weight *= kWeightScale;
+      }
       weights[n] = {transpose_matrix(pack<kProduct>(p[0], p[1])),
                     transpose_matrix(pack<kProduct>(p[2], p[3]))};
     }
@@ -132,26 +126,26 @@ struct Softmax {
       for (int reach = 4; reach < 32; reach *= 2) sum += __shfl_xor_sync(kAllLanes, sum, reach);
       if (lane_id() < 4) {
         const int r = i / 2 * 8 + 2 * lane_id() + i % 2;
-        own.tops[r] = tops[i / 2][i % 2];
+        own.maxima[r] = maxima[i / 2][i % 2];
         own.sums[r] = sum;
       }
     }
   }
 
  private:
-  DEVICE void raise_tops(const Scores& scores, Output& output) {
+  DEVICE void raise_maxima(const Scores& scores, Output& output) {
 #pragma unroll
     for (int n = 0; n < kRowGroups; ++n) {
       float factors[2];
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        float top = fmaxf(tops[n][c], fmaxf(scores[n][c], scores[n][c + 2]));
+        float highest = fmaxf(maxima[n][c], fmaxf(scores[n][c], scores[n][c + 2]));
 #pragma unroll
         for (int reach = 4; reach < 32; reach *= 2) {
-          top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, reach));
+          highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, reach));
         }
-        factors[c] = fast_exp2(tops[n][c] - top);
-        tops[n][c] = top;
+        factors[c] = fast_exp2(maxima[n][c] - highest);
+        maxima[n][c] = highest;
         sums[n][c] *= factors[c];
       }
       output.rescale(n, {factors[0], factors[1]});
@@ -159,8 +153,8 @@ struct Softmax {
   }
 };
 
-DEVICE void apply_options(const Args& args, const Request& request, const Shared& shared,
-                          int first_key, Scores& scores) {
+DEVICE void apply_options(const Args& args, const Request& request, const BlockShared& shared,
+                          int first_key, unsigned present, Scores& scores) {
   const auto for_each_score = [&](auto change) {
 #pragma unroll
     for (int i = 0; i < 4 * kRowGroups; ++i) {
@@ -174,8 +168,9 @@ DEVICE void apply_options(const Args& args, const Request& request, const Shared
   if (args.alibi_slopes) {
     for_each_score([&](int r, int key, float s) { return with_alibi(shared.options[r], key, s); });
   }
-  if (!PlainKeys(args, request).hold(first_key, kWarpKeys)) {
+  if (!PlainKeys(args, request).hold(first_key, kWarpKeys) || present != kAllLanes) {
     for_each_score([&](int r, int key, float s) {
+      if (!(present >> (key - first_key) & 1)) return -kInfinity;
       return masked_and_biased(args, request, shared.options[r], key, s);
     });
   }
@@ -190,7 +185,7 @@ class QueryGroup {
     k_scale_ = load_scale(args.k_scales, rows.kv_head * args.k_scale_stride);
   }
 
-  DEVICE void store(const Args& args, const Request& request, int n, Shared& shared) {
+  DEVICE void store(const Args& args, const Request& request, int n, BlockShared& shared) {
     float scale = args.scale * k_scale_ * kLog2e;
     if constexpr (kFp8) scale *= tile_.rescale_to_float16(args);
 #pragma unroll
@@ -209,7 +204,7 @@ class QueryGroup {
 
 // Each warp's share of one split, left in its shared memory.
 DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Request& request,
-                   const Split& split, const RowTile& rows, int warp, Shared& shared) {
+                   const Split& split, const RowTile& rows, int warp, BlockShared& shared) {
   WarpShared& own = shared.warps[warp];
   const int first_key = split.first_tile * kTile + warp * kWarpKeys, steps = split.main_tiles;
   const Loader loader(args, request, split, rows.kv_head, first_key);
@@ -246,7 +241,7 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
     Scores scores = {};
     multiply_keys<kCache, kDims>(scores, keys,
                                  [&](int n, int i) { return shared.queries[n][i][lane_id()]; });
-    apply_options(args, request, shared, first_key + step * kTile, scores);
+    apply_options(args, request, shared, first_key + step * kTile, own.present[stage], scores);
     uint2 weights[kRowGroups];
     softmax.weigh(scores, output, weights);
     if constexpr (kFp8) {
@@ -265,21 +260,21 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
 }
 
 DEVICE void merge_warps(const Args& args, const Request& request, const Split& split,
-                        const RowTile& rows, const Shared& shared) {
-  constexpr int kRowThreads = XSPLIT_THREADS / 8 < kDims / 4 ? XSPLIT_THREADS / 8 : kDims / 4;
+                        const RowTile& rows, const BlockShared& shared) {
+  constexpr int kRowThreads = kThreads / 8 < kDims / 4 ? kThreads / 8 : kDims / 4;
   const int first_dim = threadIdx.x % kRowThreads * 4, live_rows = rows.live_rows(args, request);
 #pragma unroll 1
-  for (int r = threadIdx.x / kRowThreads; r < live_rows; r += XSPLIT_THREADS / kRowThreads) {
+  for (int r = threadIdx.x / kRowThreads; r < live_rows; r += kThreads / kRowThreads) {
     const RowOutlet outlet = shared.outlets[r];
-    float top = kLowest, sum = 0, weights[kWarps];
+    float highest = kLowest, sum = 0, weights[kWarps];
 #pragma unroll
-    for (const WarpShared& warp : shared.warps) top = fmaxf(top, warp.tops[r]);
+    for (const WarpShared& warp : shared.warps) highest = fmaxf(highest, warp.maxima[r]);
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) {
-      weights[w] = fast_exp2(shared.warps[w].tops[r] - top);
+      weights[w] = fast_exp2(shared.warps[w].maxima[r] - highest);
       sum = fmaf(shared.warps[w].sums[r], weights[w], sum);
     }
-    const Normaliser normaliser(top, sum);
+    const Normaliser normaliser(highest, sum);
     float4 outs[kDims / 4 / kRowThreads] = {};
 #pragma unroll
     for (int i = 0; i < kDims / 4 / kRowThreads; ++i) {
@@ -292,25 +287,31 @@ DEVICE void merge_warps(const Args& args, const Request& request, const Split& s
     outlet.writer(args, split, normaliser.lse2, first_dim == 0).write([&](auto store) {
 #pragma unroll
       for (int i = 0; i < kDims / 4 / kRowThreads; ++i) {
-        store(first_dim + 4 * i * kRowThreads, scaled(outs[i], normaliser.factor));
+        store(first_dim + 4 * i * kRowThreads, scaled(outs[i], normaliser.factor / kWeightScale));
       }
     });
   }
 }
 
-}  // namespace
+}  // namespace decode
 
-DECLARE_SHARED(Shared);
+DECLARE_SHARED(decode::BlockShared);
 
 KERNEL {
-  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
+  using namespace decode;
+  BlockShared& shared = *reinterpret_cast<BlockShared*>(dynamic_shared);
   const int warp = warp_id();
   specialised<kRows <= 16>(args, [&](const Args& args) {
-    for_each_split<false>(args, [&](auto& schedule, auto& request, auto& split, auto& rows) {
+    const auto work = [&](auto& schedule, auto& request, auto& split, auto& rows) {
       attend(args, schedule, request, split, rows, warp, shared);
       __syncthreads();
       merge_warps(args, request, split, rows, shared);
       __syncthreads();
-    });
+    };
+    if constexpr (kRowGroups > 2) {
+      for_each_split<false>(args, work, ParkInWarp<false>{shared.walks[warp]});
+    } else {
+      for_each_split<false>(args, work);
+    }
   });
 }

@@ -4,7 +4,7 @@
 // counter or clean scratch is needed.
 #include "cuda/merge/state.cuh"
 
-namespace {
+namespace merge {
 
 // A thread's column, and its splits: one, and every merge_ways-th after it.
 class Column {
@@ -35,7 +35,7 @@ class Column {
   // Calls `visit(i, lse, out)` with the addresses of the thread's splits from `base` on.
   template <int kCount, class Visit>
   DEVICE void for_each_partial(const Row& row, int base, Visit visit) const {
-    const long long index = Scratch::index(args_, row, base + way_);
+    const long long index = partial_index(args_, row, base + way_);
     const long long step = opaque((1ll * args_.split_slots * args_.q_heads) << way_bits_);
     const long long out_step = opaque(step * args_.value_dim);
     const float *lse = Scratch::lse(args_, index), *out = Scratch::out(args_, index) + dim_;
@@ -52,8 +52,8 @@ class Column {
 
   DEVICE State merge(const Row& row, int first, int end) const {
     State state;
-    // Splits at fixed positions keep their place in the sum when a window drops earlier ones.
-    int base = args_.mode == kPositional ? first & -(kBatch << way_bits_) : first;
+    // Fixed splits keep their place in the sum when a window drops earlier ones.
+    int base = args_.mode == kBalanced ? first : first & -(kBatch << way_bits_);
     const auto add_batch = [&]<int kCount>(Constant<kCount>) {
       Batch<kCount> batch = {};
       const int from = own_before(base, first), to = own_before(base, end);
@@ -76,7 +76,7 @@ class Column {
   DEVICE void finish(RowPlace place, State state, RowExtras extras) const {
     state.join_lanes(1 << column_bits());
     if (spans_warps()) state.join_warps();
-    const Normaliser normaliser(state.top, state.sum);
+    const Normaliser normaliser(state.running_max, state.sum);
     if (!writes_) return;
     RowWriter::final(args_, place, extras, normaliser.lse2, dim_ == 0).write([&](auto store) {
       store(dim_, scaled(state.out, normaliser.factor));
@@ -92,28 +92,22 @@ class Column {
   bool writes_;
 };
 
-DEVICE bool has_owner(const Args& args, int token) {
-  if (!args.cu_seqlens_q) return true;
-  const bool int64 = args.flags & kCuSeqlensQInt64;
-  return token >= load_index(args.cu_seqlens_q, 0, int64) &&
-         token < load_index(args.cu_seqlens_q, args.batch, int64);
-}
-
 DEVICE void merge_by_records(const Args& args, int way_bits) {
   const Column column(args, way_bits);
   wait_for_predecessor();
   let_successor_launch();
   const RowExtras extras = column.extras();
+  const OwnedTokens owned(args);
   // Most tokens of a large batch have one split, so each lane reads the record of another.
 #pragma unroll 1
-  for (int base = blockIdx.y; base < args.tokens; base += 32 * gridDim.y) {
+  for (int base = args.token_begin + blockIdx.y; base < args.token_end; base += 32 * gridDim.y) {
     const int own = base + lane_id() * gridDim.y;
     int first = 0, end = 1;
-    if (own < args.tokens) {
+    if (own < args.token_end) {
       // Bad query bounds can leave a record unwritten, and it must not lead out of scratch.
       const int2 record = Scratch::records(args)[own];
       first = clamp(record.x, 0, args.split_limit);
-      end = has_owner(args, own) ? clamp(record.y, first, args.split_limit) : first;
+      end = owned.hold(own) ? clamp(record.y, first, args.split_limit) : first;
     }
 #pragma unroll 1
     for (unsigned lanes = __ballot_sync(kAllLanes, end - first != 1); lanes; lanes &= lanes - 1) {
@@ -134,7 +128,8 @@ template <int kWayBits>
 DEVICE bool merge_by_guess(const Args& args, int count) {
   const Column column(args, kWayBits);
   const Row row = column.row(blockIdx.y);
-  const int first = row.batch_index * count, fetched = opaque(column.own_before(0, count));
+  const int request = min(divide_small(row.token, args.max_q_len), args.batch - 1);
+  const int first = request * count, fetched = opaque(column.own_before(0, count));
   const float *lses[kBatch], *outs[kBatch];
   column.for_each_partial<kBatch>(
       row, first, [&](int i, const float* lse, const float* out) { lses[i] = lse, outs[i] = out; });
@@ -151,25 +146,27 @@ DEVICE bool merge_by_guess(const Args& args, int count) {
       batch.outs[i] = load_global<float4>(outs[i]), batch.lses[i] = load_global(lses[i]);
   }
   const RowExtras extras = column.extras();
+  const OwnedTokens owned(args);
   const int live = column.own_before(first, record.y);
   State state;
   state.add(batch, [=](int i) { return i < live; });
-  if (record.x != first || record.y > first + count) return false;
+  if (!owned.hold(row.token) || record.x != first || record.y > first + count) return false;
   if (record.y > first + 1) column.finish(place, state, extras);
   return true;
 }
 
-}  // namespace
+}  // namespace merge
 
 KERNEL {
+  using namespace merge;
   const int way_bits = 31 - __clz(args.merge_ways);
-  if constexpr (XSPLIT_GUESSES) {
+  if constexpr (kGuesses) {
     let_successor_launch_early(args);
     // Those of a lone request, or of each in a batch of equal ones.
     const int count = divide_small(args.split_limit, args.batch);
     const bool even =
         args.batch == 1 || (args.mode == kBalanced && count * args.batch == args.teams);
-    if (even && count <= kBatch << way_bits && gridDim.y == args.tokens && !args.cu_seqlens_q) {
+    if (even && count <= kBatch << way_bits && gridDim.y == args.tokens && !args.pass_tokens) {
       if (way_bits == 0   ? merge_by_guess<0>(args, count)
           : way_bits == 1 ? merge_by_guess<1>(args, count)
           : way_bits == 2 ? merge_by_guess<2>(args, count)

@@ -1,12 +1,9 @@
 // The arithmetic of the merge: a running softmax over the splits of four dims of one head.
 #pragma once
 
-#include "cuda/shared/results.cuh"
+#include "cuda/merge/config.cuh"
 
-// Splits that a thread has in flight.
-constexpr int kBatch = 8;
-constexpr int kWarpBits = 2, kWarps = 1 << kWarpBits;
-static_assert(XSPLIT_THREADS == 32 * kWarps);
+namespace merge {
 
 // The splits that a thread reads at once. Entries that are not `live` hold anything.
 template <int kCount>
@@ -16,22 +13,22 @@ struct Batch {
 };
 
 struct State {
-  float top = kLowest, sum = 0;
+  float running_max = kLowest, sum = 0;
   float4 out = {};
 
   // An empty split changes no bit.
   template <int kCount, class IsLive>
   DEVICE void add(const Batch<kCount>& batch, IsLive is_live) {
-    float lses[kCount], new_top = top;
+    float lses[kCount], new_max = running_max;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       lses[i] = is_live(i) ? batch.lses[i] : -kInfinity;
-      new_top = fmaxf(new_top, lses[i]);
+      new_max = fmaxf(new_max, lses[i]);
     }
-    rebase(new_top);
+    rebase(new_max);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const float weight = fast_exp2(lses[i] - top);
+      const float weight = fast_exp2(lses[i] - running_max);
       sum += weight;
       if (is_live(i)) add_scaled(out, batch.outs[i], weight);
     }
@@ -40,12 +37,12 @@ struct State {
   // Joins the lanes that lie `columns` apart.
   DEVICE void join_lanes(int columns) {
     if (columns == 32) return;
-    float new_top = top;
+    float new_max = running_max;
 #pragma unroll
     for (int reach = 16; reach >= 4 && reach >= columns; reach /= 2) {
-      new_top = fmaxf(new_top, __shfl_xor_sync(kAllLanes, new_top, reach));
+      new_max = fmaxf(new_max, __shfl_xor_sync(kAllLanes, new_max, reach));
     }
-    rebase(new_top);
+    rebase(new_max);
 #pragma unroll
     for (int reach = 16; reach >= 4 && reach >= columns; reach /= 2) {
       const auto add = [=](float& x) { x += __shfl_xor_sync(kAllLanes, x, reach); };
@@ -56,26 +53,28 @@ struct State {
   // Joins each lane with the same lane of the other warps.
   DEVICE void join_warps() {
     __shared__ float4 outs[kWarps][32];
-    __shared__ float2 tops_and_sums[kWarps][32];
+    __shared__ float2 maxima_and_sums[kWarps][32];
     outs[threadIdx.x / 32][lane_id()] = out;
-    tops_and_sums[threadIdx.x / 32][lane_id()] = {top, sum};
+    maxima_and_sums[threadIdx.x / 32][lane_id()] = {running_max, sum};
     __syncthreads();
     sum = 0, out = {};
 #pragma unroll
-    for (const auto& warp : tops_and_sums) top = fmaxf(top, warp[lane_id()].x);
+    for (const auto& warp : maxima_and_sums) running_max = fmaxf(running_max, warp[lane_id()].x);
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) {
-      const float weight = fast_exp2(tops_and_sums[w][lane_id()].x - top);
-      sum = fmaf(tops_and_sums[w][lane_id()].y, weight, sum);
+      const float weight = fast_exp2(maxima_and_sums[w][lane_id()].x - running_max);
+      sum = fmaf(maxima_and_sums[w][lane_id()].y, weight, sum);
       add_scaled(out, outs[w][lane_id()], weight);
     }
   }
 
  private:
-  DEVICE void rebase(float new_top) {
-    const float factor = fast_exp2(top - new_top);
-    top = new_top;
+  DEVICE void rebase(float new_max) {
+    const float factor = fast_exp2(running_max - new_max);
+    running_max = new_max;
     sum *= factor;
     out = scaled(out, factor);
   }
 };
+
+}  // namespace merge

@@ -3,7 +3,11 @@
 
 #include <cstdint>
 
+#include "common/config.h"
+
 #define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 
 // The build reads the kernel's dynamic shared memory from this symbol.
 #define DECLARE_SHARED(Type)                                      \
@@ -12,7 +16,7 @@
 
 #define KERNEL                             \
   extern "C" __global__ __launch_bounds__( \
-      XSPLIT_THREADS, XSPLIT_BLOCKS_PER_SM) void xsplit_kernel(const __grid_constant__ Args args)
+      kThreads, kBlocksPerSm) void xsplit_kernel(const __grid_constant__ Args args)
 
 constexpr unsigned kAllLanes = 0xffffffff;
 constexpr float kInfinity = __builtin_huge_valf();

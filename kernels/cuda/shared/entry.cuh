@@ -4,17 +4,19 @@
 #include <climits>
 #include <type_traits>
 
+#include "cuda/shared/results.cuh"
 #include "cuda/shared/schedule.cuh"
 
 // A short call's time is mostly instruction latency, and most instructions before its first copy
 // test for options. So a call with none of the rarer ones runs a second copy of the kernel's body,
 // in which their absence is a constant. The arithmetic, and so every bit, is the same.
+// Engines pass ragged queries, flat tables and int64 lengths in every call, so those are not rare.
 template <bool kWorthTwoCopies, class Body>
 DEVICE void specialised(const Args& args, Body body) {
-  constexpr int kRareFlags = kUnaligned | kMainFnuz | kExtraFnuz | kSeqLensInt64 |
-                             kBlockTableInt64 | kMainIndicesInt64 | kExtraIndicesInt64;
+  constexpr int kRareFlags = kUnaligned | kMainFnuz | kExtraFnuz | kBlockTableInt64 |
+                             kMainIndicesInt64 | kExtraIndicesInt64;
   const auto for_each_rare = [](auto& a, auto visit) {
-    visit(a.page_indptr), visit(a.seq_starts), visit(a.cu_seqlens_q), visit(a.draft_mask);
+    visit(a.seq_starts), visit(a.draft_mask), visit(a.pass_tokens);
     visit(a.rel_bias), visit(a.bias_extent), visit(a.alibi_slopes), visit(a.softcap);
     visit(a.main_indptr), visit(a.extra_indptr);
   };
@@ -29,12 +31,37 @@ DEVICE void specialised(const Args& args, Body body) {
   body(common);
 }
 
-// Asks L2 for a lone request's table, whose entries are otherwise asked for only once its length
-// has arrived. Between a model's layers, both have left L2.
-DEVICE void prefetch_table(const Args& args) {
-  constexpr int kLineEntries = 32;
-  if (args.batch == 1 && blockIdx.y == 0 && threadIdx.x * kLineEntries < args.table_width)
-    prefetch_to_l2(args.block_table + threadIdx.x * kLineEntries * 4);
+// Asks L2 for the start of each request's table, whose entries are otherwise asked for only once
+// the lengths have arrived. Between a model's layers, both have left L2.
+DEVICE void prefetch_tables(const Args& args) {
+  constexpr int kLineEntries = 32, kMostLines = 512;
+  const int own = (blockIdx.y * gridDim.x + blockIdx.x) * kThreads + threadIdx.x;
+  if (own >= kMostLines) return;
+  if (args.page_indptr) {
+    if (own * kLineEntries < args.batch) prefetch_to_l2(args.page_indptr + own * kLineEntries * 4);
+    return;
+  }
+  const int line = divide_small(own, args.batch), request = own - line * args.batch;
+  if (line * kLineEntries < args.table_width)
+    prefetch_to_l2(args.block_table + (request * args.table_stride + line * kLineEntries) * 4);
+}
+
+// Gives the rows of ragged tokens that no request owns the result of no keys, as a merge would.
+// Each warp that walks the schedule writes the same values.
+DEVICE void write_unowned_rows(const Args& args) {
+  const OwnedTokens owned(args);
+  const int before = clamp(owned.begin, 0, args.tokens),
+            after = clamp(owned.end, before, args.tokens);
+  NO_UNROLL for (int i = blockIdx.y; i < before + args.tokens - after; i += gridDim.y) {
+    const int token = i < before ? i : i - before + after;
+    NO_UNROLL for (int head = blockIdx.x; head < args.q_heads; head += gridDim.x) {
+      const RowPlace place = RowPlace::final(args, {token, head, token, 0});
+      if (place.lse) store_global(place.lse, RowExtras(args, head, 0).sink);
+      NO_UNROLL for (int dim = 4 * lane_id(); dim < args.value_dim; dim += 4 * kLanes) {
+        store_global(place.out + 2 * dim, uint2{});
+      }
+    }
+  }
 }
 
 template <bool kSparse>
@@ -45,13 +72,26 @@ struct Walk {
   Split split;
 };
 
+// Moves a warp's Walk into its own place in shared memory.
+template <bool kSparse>
+struct ParkInWarp {
+  Walk<kSparse>& place;
+
+  DEVICE const Walk<kSparse>& operator()(const Walk<kSparse>& walk) const {
+    __syncwarp();
+    if (lane_id() == 0) place = walk;
+    __syncwarp();
+    return place;
+  }
+};
+
 // Calls `work(schedule, request, split, rows)` for each split in which the block has rows.
 // A kernel that is short of registers passes `park`, which moves a Walk into shared memory.
 template <bool kSparse, class Work, class Park = decltype(nullptr)>
 DEVICE void for_each_split(const Args& args, Work work, Park park = nullptr) {
   const RowTile rows(args);
   if (reads_lengths<kSparse>(args)) wait_for_predecessor();
-  if (!kSparse) prefetch_table(args);
+  if (!kSparse) prefetch_tables(args);
   // The successor starts no earlier, or calls would queue up on the SMs without end.
   const auto begin = [] {
     if (kSparse) wait_for_predecessor();
@@ -71,4 +111,5 @@ DEVICE void for_each_split(const Args& args, Work work, Park park = nullptr) {
       walk.schedule = parked.schedule;
     }
   }
+  if (!kSparse && args.cu_seqlens_q && !args.merges) write_unowned_rows(args);
 }

@@ -1,7 +1,7 @@
 // Writes a row's result: to out and lse, or to scratch for the merge.
 #pragma once
 
-#include "cuda/shared/operands.cuh"
+#include "common/softmax.h"
 
 struct Scratch {
   DEVICE static int2* records(const Args& args) { return reinterpret_cast<int2*>(args.scratch); }
@@ -16,11 +16,6 @@ struct Scratch {
 
   DEVICE static float* out(const Args& args, long long index) {
     return at(args, args.partial_out_offset + 4 * index * args.value_dim);
-  }
-
-  DEVICE static long long index(const Args& args, const Row& row, int split) {
-    const long long slot = 1ll * row.token * args.token_slots + 1ll * split * args.split_slots;
-    return slot * args.q_heads + row.head;
   }
 
  private:
@@ -38,23 +33,6 @@ DEVICE void add_scaled(float4& sum, float4 v, float factor) {
          fmaf(v.w, factor, sum.w)};
 }
 
-// The end of a softmax whose weights were exp2(score - top).
-struct Normaliser {
-  float factor, lse2;
-
-  DEVICE Normaliser(float top, float sum)
-      : factor(sum == 0 ? 0 : fast_reciprocal(sum)), lse2(top + fast_log2(sum)) {}
-};
-
-// What counts once for a row, however it was split. Load it early: it is a trip to memory.
-struct RowExtras {
-  float sink, v_scale;
-
-  DEVICE RowExtras(const Args& args, int head, int kv_head)
-      : sink(args.sinks ? load_float(args, args.sinks, head, kSinksFloat32) : -kInfinity),
-        v_scale(load_scale(args.v_scales, kv_head * args.v_scale_stride)) {}
-};
-
 // Where a row's result goes.
 struct RowPlace {
   char *out, *lse;
@@ -67,26 +45,20 @@ struct RowPlace {
   }
 
   DEVICE static RowPlace partial(const Args& args, const Row& row, int split) {
-    const long long index = Scratch::index(args, row, split);
+    const long long index = partial_index(args, row, split);
     return {reinterpret_cast<char*>(Scratch::out(args, index)),
             reinterpret_cast<char*>(Scratch::lse(args, index))};
   }
 };
 
-// The split kernels and the merge both end here, so one split gives the same bits either way.
 class RowWriter {
  public:
   // `leads` is true in one of the threads that share the row.
   DEVICE static RowWriter final(const Args& args, RowPlace place, RowExtras extras, float lse2,
                                 bool leads) {
-    float factor = args.v_scale * extras.v_scale, lse = lse2 * kLn2;
-    if (extras.sink != -kInfinity) {
-      const float excess = fmaf(extras.sink, kLog2e, -lse2);
-      factor *= fast_reciprocal(1 + fast_exp2(excess));
-      lse = fmaf(fast_log2(1 + fast_exp2(-fabsf(excess))), kLn2, fmaxf(lse, extras.sink));
-    }
-    if (leads && place.lse) store_global(place.lse, lse);
-    return {place.out, factor, args.flags & kQBfloat16 ? kToBfloat16 : kToFloat16};
+    const FinalRow end(args, extras, lse2);
+    if (leads && place.lse) store_global(place.lse, end.lse);
+    return {place.out, end.factor, args.flags & kQBfloat16 ? kToBfloat16 : kToFloat16};
   }
 
   DEVICE static RowWriter partial(RowPlace place, float lse2, bool leads) {

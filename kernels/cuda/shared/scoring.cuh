@@ -10,12 +10,12 @@ struct RowOptions {
   const char* table;  // its row of rel_bias or of draft_mask, which exclude each other
 
   DEVICE static RowOptions load(const Args& args, const Request& request, const Row& row) {
-    const int query = row.token - request.first_token;
-    RowOptions options{request.end - request.q_len + query};
+    RowOptions options{request.position_of(row.token)};
     if (args.alibi_slopes) {
       options.slope = kLog2e * load_float(args, args.alibi_slopes, row.head, kAlibiSlopesFloat32);
     }
     if (args.draft_mask) {
+      const int query = options.position - request.first_draft();
       options.table =
           args.draft_mask + request.index * args.mask_batch_stride + query * args.mask_row_stride;
     } else if (args.rel_bias) {
@@ -29,26 +29,15 @@ struct RowOptions {
 
 // Whether no query of a tree sees a key. It may then hold NaN, so it is never loaded.
 DEVICE bool is_unused_draft(const Args& args, const Request& request, int key) {
-  const int column = key - (request.end - request.q_len);
+  const int column = key - request.first_draft();
   if (column < 0 || key >= request.end) return false;
   const char* mask = args.draft_mask + request.index * args.mask_batch_stride + column;
 #pragma unroll 1
   for (int query = 0; query < request.q_len; ++query) {
-    if (mask[query * args.mask_row_stride]) return false;
+    if (mask[(request.earlier + query) * args.mask_row_stride]) return false;
   }
   return true;
 }
-
-// The keys that every row sees, with no table to consult. Nearly all tiles lie within them.
-struct PlainKeys {
-  int begin, end;
-
-  DEVICE PlainKeys(const Args& args, const Request& request)
-      : begin(args.window ? max(request.begin, request.end - args.window) : request.begin),
-        end(request.end - request.q_len + !args.draft_mask - args.bias_extent) {}
-
-  DEVICE bool hold(int first, int count) const { return first >= begin && first + count <= end; }
-};
 
 DEVICE float capped(const Args& args, float score) {
   const float cap = args.softcap * kLog2e;
@@ -63,7 +52,7 @@ DEVICE float masked_and_biased(const Args& args, const Request& request, const R
                                int key, float score) {
   if (key < request.begin || key >= request.end) return -kInfinity;
   if (args.draft_mask) {
-    const int column = key - (request.end - request.q_len);
+    const int column = key - request.first_draft();
     return column < 0 || row.table[column] ? score : -kInfinity;
   }
   const int distance = row.position - key;

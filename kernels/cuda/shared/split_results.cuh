@@ -26,7 +26,7 @@ struct alignas(32) TileOutput {
   float sums[kDims];
   float2 top_and_sum;
 
-  DEVICE static unsigned rows(const Args& args) { return args.max_q_len * args.q_heads; }
+  DEVICE static unsigned rows(const Args& args) { return args.most_q_len * args.q_heads; }
   DEVICE static TileOutput* of(const Args& args, int place, int row) {
     return reinterpret_cast<TileOutput*>(args.scratch + args.tile_result_offset) +
            (place * rows(args) + row);

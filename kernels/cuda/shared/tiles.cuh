@@ -5,7 +5,7 @@
 // + 1.
 #pragma once
 
-#include "cuda/shared/operands.cuh"
+#include "common/operands.h"
 
 constexpr bool is_fp8(Element type) { return type > Element::kFloat16; }
 

@@ -80,7 +80,7 @@ class Locator {
       : request_(request),
         table_(args, request, split),
         plane_(own_plane(args, kv_head)),
-        first_draft_(args.draft_mask ? request.end - request.q_len : __INT_MAX__),
+        first_draft_(args.draft_mask ? request.first_draft() : __INT_MAX__),
         entry_(table_.look_up(first_key + sought_key())) {}
 
   DEVICE void move_to(int first_key) {
@@ -204,17 +204,17 @@ DEVICE void merge_waves(const Args& args, const Request& request, const Split& s
 
 KERNEL {
   SHARED WaveShared shared[kWaves];
-  Schedule schedule(arguments());
+  Schedule<kSparse> schedule(arguments());
   Request request;
   Split split;
   while (schedule.next(arguments(), request, split)) {
     const RowTile rows(arguments(), request);
     if (rows.live_rows <= 0) continue;
+    record_splits(arguments(), schedule, request, split);
     Softmax softmax;
     Output output;
     attend(arguments(), request, split, rows, shared[wave_id()].stage, softmax, output);
     const Args& args = arguments();
-    record_splits(args, request, split);
     UNROLL for (int n = 0; n < kRowGroups; ++n) {
       if (16 * n < rows.live_rows) {
         merge_waves(args, request, split, rows, n, softmax, output, shared);

@@ -128,18 +128,18 @@ DEVICE void write_rows(const Args& args, const Request& request, const Split& sp
 
 KERNEL {
   SHARED Shared shared;
-  Schedule schedule(arguments());
+  Schedule<kSparse> schedule(arguments());
   Request request;
   Split split;
   int turn = 0;
   while (schedule.next(arguments(), request, split)) {
     const RowTile rows(arguments(), request);
     if (rows.live_rows <= 0) continue;
+    record_splits(arguments(), schedule, request, split);
     Softmax softmax;
     Output output;
     attend(arguments(), request, split, rows, shared, turn, softmax, output);
     const Args& args = arguments();
-    record_splits(args, request, split);
     UNROLL for (int n = 0; n < kRowGroups; ++n) {
       write_rows(args, request, split, rows, n, softmax, output);
     }

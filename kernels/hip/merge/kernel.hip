@@ -9,13 +9,6 @@ namespace {
 // Splits that a lane has in flight.
 constexpr int kBatch = 8;
 
-DEVICE bool has_owner(const Args& args, int token) {
-  if (!args.cu_seqlens_q) return true;
-  const bool int64 = args.flags & kCuSeqlensQInt64;
-  return token >= load_index(args.cu_seqlens_q, 0, int64) &&
-         token < load_index(args.cu_seqlens_q, args.batch, int64);
-}
-
 struct State {
   float top = kLowest, sum = 0;
   float4 out = 0;
@@ -31,8 +24,8 @@ struct State {
 DEVICE State merge_own_splits(const Args& args, const Row& row, int dim, int way, int first,
                               int end) {
   const int ways = args.merge_ways;
-  // Splits at fixed positions keep their place in the sum when a window drops earlier ones.
-  const int origin = args.mode == kPositional ? first & -(kBatch * ways) : first;
+  // Fixed splits keep their place in the sum when a window drops earlier ones.
+  const int origin = args.mode == kBalanced ? first : first & -(kBatch * ways);
   const u64 lse_step = 4ull * ways * u32(args.split_slots) * u32(args.q_heads);
   Partial next(args, row, origin + way);
   State state;
@@ -82,11 +75,12 @@ KERNEL {
   const int head = min<u32>(column / head_columns, args.q_heads - 1);
   const RowExtras extras(args, head, u32(head) / args.group);
 
-  for (u32 token = block_y(); token < u32(args.tokens); token += blocks_y()) {
+  for (u32 token = args.token_begin + block_y(); token < u32(args.token_end); token += blocks_y()) {
     // Bad query bounds can leave a record unwritten, and it must not lead out of scratch.
     const auto record = load_constant<int2>(record_address(args, token));
     const int first = clamp(record.x, 0, args.split_limit);
-    const int end = has_owner(args, token) ? clamp(record.y, first, args.split_limit) : first;
+    const int end =
+        OwnedTokens(args).hold(token) ? clamp(record.y, first, args.split_limit) : first;
     if (end - first == 1) continue;
     const Row row{int(token), head, int(token / args.batch_tokens), int(token % args.batch_tokens)};
     State state = merge_own_splits(args, row, dim, way, first, end);

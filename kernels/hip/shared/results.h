@@ -1,7 +1,7 @@
 // Writes a row's result: to out and lse, or to scratch for the merge.
 #pragma once
 
-#include "hip/shared/operands.h"
+#include "common/softmax.h"
 
 DEVICE char* record_address(const Args& args, int token) { return args.scratch + 8ll * token; }
 
@@ -10,9 +10,7 @@ struct Partial {
   char *lse, *out;
 
   DEVICE Partial(const Args& args, const Row& row, u32 split) {
-    const u64 slot =
-        u64{u32(row.token)} * u32(args.token_slots) + u64{split} * u32(args.split_slots);
-    const u64 index = slot * u32(args.q_heads) + row.head;
+    const u64 index = partial_index(args, row, split);
     lse = args.scratch + args.partial_lse_offset + 4 * index;
     out = args.scratch + args.partial_out_offset + 4 * index * u32(args.value_dim);
   }
@@ -22,39 +20,17 @@ DEVICE float4 add_scaled(float4 sum, float4 v, float factor) {
   return __builtin_elementwise_fma(v, float4(factor), sum);
 }
 
-// The end of a softmax whose weights were exp2(score - top).
-struct Normaliser {
-  float factor, lse2;
-
-  DEVICE Normaliser(float top, float sum)
-      : factor(sum == 0 ? 0 : fast_reciprocal(sum)), lse2(top + fast_log2(sum)) {}
-};
-
-// What counts once for a row, however it was split.
-struct RowExtras {
-  float sink, v_scale;
-
-  DEVICE RowExtras(const Args& args, int head, int kv_head)
-      : sink(args.sinks ? load_float(args, args.sinks, head, kSinksFloat32) : -kInfinity),
-        v_scale(load_scale(args.v_scales, kv_head * args.v_scale_stride)) {}
-};
-
-// The split kernels and the merge both end here, so one split gives the same bits either way.
 class RowWriter {
  public:
   // `leads` is true in one of the threads that share the row.
   DEVICE static RowWriter final(const Args& args, const Row& row, RowExtras extras, float lse2,
                                 bool leads) {
-    float factor = args.v_scale * extras.v_scale, lse = lse2 * kLn2;
-    if (extras.sink != -kInfinity) {
-      const float excess = fma(extras.sink, kLog2e, -lse2);
-      factor *= fast_reciprocal(1 + fast_exp2(excess));
-      lse = fma(fast_log2(1 + fast_exp2(-__builtin_fabsf(excess))), kLn2, max(lse, extras.sink));
-    }
-    if (leads && args.lse) store(args.lse + 4 * (i64{row.token} * args.q_heads + row.head), lse);
+    const FinalRow end(args, extras, lse2);
+    if (leads && args.lse)
+      store(args.lse + 4 * (i64{row.token} * args.q_heads + row.head), end.lse);
     const i64 offset =
         row.offset(args.out_batch_stride, args.out_token_stride, args.out_head_stride);
-    return {args.out + 2 * offset, factor};
+    return {args.out + 2 * offset, end.factor};
   }
 
   DEVICE static RowWriter partial(const Args& args, const Row& row, int split, float lse2,

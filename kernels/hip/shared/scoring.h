@@ -28,26 +28,16 @@ DEVICE void hide_absent(Scores& scores, const Presence& presence) {
 
 // Whether no query of a tree sees a key. It may then hold NaN, so it is never loaded.
 DEVICE bool is_unused_draft(const Args& args, const Request& request, int key) {
-  const int column = key - (request.end - request.q_len);
+  const int column = key - request.first_draft();
   const bool drafted = column >= 0 && key < request.end;
-  const char* mask = args.draft_mask + request.index * args.mask_batch_stride + column;
+  const char* mask = args.draft_mask + request.index * args.mask_batch_stride +
+                     request.earlier * args.mask_row_stride + column;
   u8 seen = !drafted;
   NO_UNROLL for (int query = 0; query < request.q_len; ++query, mask += args.mask_row_stride) {
     seen |= load<u8>(or_zeros(drafted, mask));
   }
   return !seen;
 }
-
-// The keys that every row sees, with no table to consult. Nearly all tiles lie within them.
-struct PlainKeys {
-  int begin, end;
-
-  DEVICE PlainKeys(const Args& args, const Request& request)
-      : begin(args.window ? request.end - args.window : 0),
-        end(request.end - request.q_len + !args.draft_mask - args.bias_extent) {}
-
-  DEVICE bool hold(int first_key) const { return first_key >= begin && first_key + kTile <= end; }
-};
 
 // Near 0 the form with exp2 loses its digits, and a large cap would magnify that.
 DEVICE float tanh(float x) {
@@ -66,7 +56,7 @@ DEVICE void cap_scores(Scores& scores, float softcap) {
 class RowOptions {
  public:
   DEVICE void load(const Args& args, const Request& request, int n, const Row& row) {
-    positions_[n] = request.end - request.q_len + row.token - request.first_token;
+    positions_[n] = request.position_of(row.token);
     slopes_[n] = 0;
     if (args.alibi_slopes) {
       slopes_[n] = kLog2e * load_float(args, args.alibi_slopes, row.head, kAlibiSlopesFloat32);
@@ -109,8 +99,8 @@ class RowOptions {
                            int first_key) const {
     const char* mask = args.draft_mask + request.index * args.mask_batch_stride;
     for_each_distance(scores, first_key, [&](int n, int distance, float s) {
-      const u32 query = positions_[n] - (request.end - request.q_len), column = query - distance;
-      const bool drafted = column < u32(request.q_len);
+      const u32 query = positions_[n] - request.first_draft(), column = query - distance;
+      const bool drafted = column < u32(request.end - request.first_draft());
       const char* attends = mask + query * args.mask_row_stride + column;
       return ::load<u8>(or_zeros(drafted, attends)) || !drafted ? s : -kInfinity;
     });

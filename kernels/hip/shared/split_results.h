@@ -5,10 +5,12 @@
 #include "hip/shared/schedule.h"
 
 // Tells the merge which splits each query token has.
-DEVICE void record_splits(const Args& args, const Request& request, const Split& split) {
+DEVICE void record_splits(const Args& args, const Schedule<kSparse>& schedule,
+                          const Request& request, const Split& split) {
   if (!args.merges || block_x() != 0 || !split.first) return;
-  NO_UNROLL for (int query = thread_id(); query < request.q_len; query += XSPLIT_THREADS) {
-    store(record_address(args, request.first_token + query), int2{split.number, split.end_number});
+  const int2 record = {split.number, schedule.end_number(args, request, split)};
+  NO_UNROLL for (int query = thread_id(); query < request.q_len; query += kThreads) {
+    store(record_address(args, request.first_token + query), record);
   }
 }
 

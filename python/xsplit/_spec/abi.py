@@ -87,6 +87,10 @@ SCALARS = (
     # The split grid is (kv_heads * row_tiles, teams). Block x holds KV head x // row_tiles and the
     # rows from (x % row_tiles) * Variant.rows on; row r is query r // group, head r % group.
     *_fields("i", "mode teams row_tiles min_tiles level_chunks"),
+    # With `pass_tokens`, a request's queries go onto the line in passes of that many, and only
+    # those of requests with `least_q_len` to `most_q_len` queries, among tokens `token_begin` to
+    # `token_end`. The merge always keeps to those tokens.
+    *_fields("i", "pass_tokens least_q_len most_q_len token_begin token_end"),
     *_fields("i", "merges merge_ways token_slots split_slots split_limit"),
     # Mode.CHUNKED: the first step with keys <= step_keys[i] allows step_splits[i] splits.
     # Mode.POSITIONAL: step_splits[0] is the most chunks.

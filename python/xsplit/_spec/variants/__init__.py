@@ -25,7 +25,7 @@ def source_hash(target: Target, backend: str) -> str:
     """Changes with anything that a built code object and the core must agree on."""
     digest = hashlib.sha256(abi.c_header().encode())
     digest.update(repr(variants(target, backend)).encode())
-    for path in sorted((SOURCES / backend).rglob("*")):
+    for path in sorted([*(SOURCES / backend).rglob("*"), *(SOURCES / "common").rglob("*")]):
         if path.is_file() and not path.name.startswith(".") and path.suffix != ".pyc":
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -1,11 +1,20 @@
-// Reads the small tensors of a call, whose dtypes and strides are run-time values.
+// What kernels/common needs of HIP. The small tensors' dtypes and strides are run-time values.
 #pragma once
 
+#include "common/config.h"
 #include "hip/isa/gcn.h"
 
-DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
+DEVICE int count_lanes(bool vote) { return __builtin_popcountll(ballot(vote)); }
+DEVICE int first_lane(bool vote) { return __builtin_ctzll(ballot(vote) | u64{1} << (kLanes - 1)); }
+DEVICE u32 from_lane(u32 value, int lane) { return from_lane(int(value), lane); }
+DEVICE u32 prefix_sum(u32 value, int) { return prefix_sum(int(value)); }
+DEVICE u32 warp_sum(u32 value) { return from_lane(prefix_sum(int(value)), kLanes - 1); }
 
-DEVICE int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+DEVICE int floor_log2(u32 value) { return 31 - __builtin_clz(value); }
+
+constexpr int kSmall = __INT_MAX__;
+
+DEVICE int divide_small(u32 n, u32 d) { return n / d; }
 
 // The compiler's own 64-bit division is some 150 instructions at every use.
 DEVICE u64 divide(u64 n, u64 d) {
@@ -26,8 +35,8 @@ DEVICE int load_index(const char* tensor, u32 i, bool int64) {
   return load_constant<int>(index_address(tensor, i, int64));
 }
 
-DEVICE int load_clamped(const char* tensor, u32 i, bool int64, int most) {
-  return clamp(load_index(tensor, i, int64), 0, most);
+DEVICE i64 load_whole_index(const char* tensor, u32 i, bool int64) {
+  return int64 ? load_constant<i64>(tensor + 8ll * i) : load_index(tensor, i, false);
 }
 
 DEVICE float query_to_float(const Args& args, u16 bits) {
@@ -43,17 +52,3 @@ DEVICE float load_float(const Args& args, const char* tensor, int i, int float32
 DEVICE float load_scale(const char* scales, int i) {
   return scales ? load_constant<float>(scales + 4ll * i) : 1.0f;
 }
-
-// One head of one query token.
-struct Row {
-  int token, head;
-  int batch_index, token_index;  // how q, out and rel_bias address the token
-
-  DEVICE i64 offset(i64 batch, i64 tokens, i64 heads) const {
-    return u32(batch_index) * batch + u32(token_index) * tokens + u32(head) * heads;
-  }
-
-  DEVICE const char* query(const Args& args) const {
-    return args.q + 2 * offset(args.q_batch_stride, args.q_token_stride, args.q_head_stride);
-  }
-};

@@ -1,15 +1,33 @@
-// Reads the small tensors of a call, whose dtypes and strides are run-time values.
+// What kernels/common needs of CUDA. The small tensors' dtypes and strides are run-time values.
 #pragma once
 
 #include "args.h"
 #include "cuda/ptx/sm80.cuh"
 
-template <class T>
-DEVICE T clamp(T value, T low, T high) {
-  return min(max(value, low), high);
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr int kLanes = 32;
+
+DEVICE u32 block_x() { return blockIdx.x; }
+DEVICE u32 block_y() { return blockIdx.y; }
+
+DEVICE int count_lanes(bool vote) { return __popc(__ballot_sync(kAllLanes, vote)); }
+DEVICE int first_lane(bool vote) { return (__ffs(__ballot_sync(kAllLanes, vote)) - 1) & 31; }
+DEVICE u32 from_lane(u32 value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+DEVICE u32 warp_sum(u32 value) { return __reduce_add_sync(kAllLanes, value); }
+
+// The sum over this lane and those below it. It is exact in the first `lanes`.
+DEVICE u32 prefix_sum(u32 value, int lanes) {
+  NO_UNROLL for (int reach = 1; reach < min(kLanes, lanes); reach *= 2) {
+    const u32 below = __shfl_up_sync(kAllLanes, value, reach);
+    if (lane_id() >= reach) value += below;
+  }
+  return value;
 }
 
-DEVICE int ceil_div(unsigned a, unsigned b) { return (a + b - 1) / b; }
+DEVICE int floor_log2(u32 value) { return 31 - __clz(value); }
 
 DEVICE int page_of(int position, unsigned magic, int shift) {
   return (uint64_t{magic} * static_cast<unsigned>(position)) >> shift;
@@ -20,9 +38,7 @@ constexpr int kSmall = 1 << 21;
 // Exact for n < kSmall, at a third of the latency of an integer division.
 DEVICE int divide_small(int n, int d) { return (n + 0.5f) * fast_reciprocal(d); }
 
-DEVICE uint64_t divide(uint64_t n, uint64_t d) {
-  return (n | d) < kSmall ? divide_small(n, d) : n / d;
-}
+DEVICE u64 divide(u64 n, u64 d) { return (n | d) < kSmall ? divide_small(n, d) : n / d; }
 
 DEVICE const char* index_address(const char* tensor, unsigned i, bool int64) {
   return tensor + uint64_t{i} * (int64 ? 8u : 4u);
@@ -33,8 +49,8 @@ DEVICE int load_index(const char* tensor, unsigned i, bool int64) {
   return *reinterpret_cast<const int*>(index_address(tensor, i, int64));
 }
 
-DEVICE int load_clamped(const char* tensor, unsigned i, bool int64, int most) {
-  return clamp(load_index(tensor, i, int64), 0, most);
+DEVICE i64 load_whole_index(const char* tensor, unsigned i, bool int64) {
+  return int64 ? reinterpret_cast<const i64*>(tensor)[i] : load_index(tensor, i, false);
 }
 
 // A whole int32 or int64, for values that mean something however large they are.
@@ -70,18 +86,4 @@ DEVICE float load_scale(const char* scales, int i) {
 struct Source {
   const char* bytes;
   bool present;
-};
-
-// One head of one query token.
-struct Row {
-  int token, head;
-  int batch_index, token_index;  // how q, out and rel_bias address the token
-
-  DEVICE long long offset(long long batch, long long tokens, long long heads) const {
-    return batch_index * batch + token_index * tokens + head * heads;
-  }
-
-  DEVICE const char* query(const Args& args) const {
-    return args.q + 2 * offset(args.q_batch_stride, args.q_token_stride, args.q_head_stride);
-  }
 };

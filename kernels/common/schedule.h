@@ -1,0 +1,214 @@
+// Finds a block's splits from the live lengths: stream-K over the key tiles of the whole batch.
+// xsplit/_planning/schedule.py is the definition. Each warp computes it for itself, with no
+// barrier.
+#pragma once
+
+#include "common/splits.h"
+
+// Sums across a warp. Those of 64 bits take two of the vendor's, which cannot carry.
+constexpr int kLowBits = 24, kLowMask = (1 << kLowBits) - 1;
+
+DEVICE u64 warp_sum(u64 value) {
+  return (u64{warp_sum(u32(value >> kLowBits))} << kLowBits) + warp_sum(u32(value) & kLowMask);
+}
+
+DEVICE u64 prefix_sum(u64 value, int lanes) {
+  return (u64{prefix_sum(u32(value >> kLowBits), lanes)} << kLowBits) +
+         prefix_sum(u32(value) & kLowMask, lanes);
+}
+
+DEVICE u64 from_lane(u64 value, int lane) {
+  return u64{from_lane(u32(value >> 32), lane)} << 32 | from_lane(u32(value), lane);
+}
+
+// What one request puts on the line.
+template <class Count>
+struct Load {
+  Count tiles;
+  u32 passes;
+
+  DEVICE Count with_gaps(u32 gap) const { return tiles + gap * passes; }
+};
+
+template <bool kSparse>
+class Schedule {
+ public:
+  DEVICE explicit Schedule(const Args& args) {
+    if (cuts_queries(args)) {
+      find_share(args, [&](int index) { return load_of_passes(args, index); });
+    } else if (deals_requests(args)) {
+      request_ = block_y(), share_ = 1;
+    } else if (args.batch > 1 || !find_lone_share(args)) {
+      find_share(args, [&](int index) { return load_of_whole(args, index); });
+    }
+  }
+
+  // Moves to the block's next split, if it has one.
+  DEVICE bool next(const Args& args, Request& request, Split& split) {
+    while (offset_ < share_) {
+      request = Request::load<kSparse>(args, request_);
+      if (cuts_queries(args) && !enter_pass(args, request)) continue;
+      int2 from, to;
+      const bool found = (kFolds ? spreads(args) : args.mode == kBalanced)
+                             ? cut_share(args, request, split, from, to)
+                             : take_fixed(args, request, split, from, to);
+      if (!found) continue;
+      split.first_tile = request.first_tile() + from.x;
+      split.main_tiles = to.x - from.x;
+      split.first_extra_tile = kSparse ? from.y : 0;
+      split.extra_tiles = kSparse ? to.y - from.y : 0;
+      return true;
+    }
+    return false;
+  }
+
+  // One past the last split number of the request that next() has just begun.
+  DEVICE int end_number(const Args& args, const Request& request, const Split& split) const {
+    if (split.last) return split.number + 1;
+    if (kFolds || args.mode != kBalanced) return FixedSplits(args, request).end;
+    return divide((share_begin(block_y()) + offset_ - gap_) * teams_ - 1, total_) + 1;
+  }
+
+ private:
+  DEVICE static bool cuts_queries(const Args& args) { return args.pass_tokens; }
+
+  // Where nothing is split, the hardware's own dealing of blocks balances best.
+  DEVICE static bool deals_requests(const Args& args) {
+    return args.split_limit == 1 && !cuts_queries(args) && !(kFolds && args.spread_limit);
+  }
+
+  // The total is 0 where the line was never summed, and that is not spread.
+  DEVICE bool spreads(const Args& args) const {
+    return kFolds && total_ - 1 < u32(args.spread_limit);
+  }
+
+  DEVICE u64 share_begin(u32 team) const { return divide(team * total_, teams_); }
+
+  DEVICE static Load<u32> load_of_whole(const Args& args, int index) {
+    const u32 cost = Request::load<kSparse>(args, min(index, args.batch - 1)).cost();
+    return {index < args.batch ? cost : 0, 1};
+  }
+
+  DEVICE static Load<u64> load_of_passes(const Args& args, int index) {
+    const Request whole = Request::load<kSparse>(args, min(index, args.batch - 1));
+    const Passes passes(args, whole);
+    const int end = index < args.batch ? passes.to : 0;
+    Load<u64> load = {};
+    NO_UNROLL for (int query = passes.from; query < end; query += args.pass_tokens) {
+      load.tiles += passes.at(args, whole, query).cost(), ++load.passes;
+    }
+    return load;
+  }
+
+  // find_share() for one request, without the search and within 32 bits.
+  DEVICE bool find_lone_share(const Args& args) {
+    const int cost = Request::load<kSparse>(args, 0).cost(), team = block_y();
+    if (cost * u64(args.teams) >= kSmall) return false;
+    const int least = args.mode == kBalanced ? args.min_tiles : 1;
+    const int teams = clamp(divide_small(cost, least), 1, args.teams);
+    const int begin = divide_small(team * cost, teams);
+    total_ = cost, teams_ = teams;
+    if (team < teams) offset_ = -begin, share_ = divide_small((team + 1) * cost, teams) - begin;
+    return true;
+  }
+
+  template <class LoadOf>
+  DEVICE void find_share(const Args& args, LoadOf load_of) {
+    const auto first = load_of(lane_id());
+    u64 tiles = first.tiles, passes = first.passes;
+    _Pragma("unroll 2") for (int base = kLanes; base < args.batch; base += kLanes) {
+      const auto load = load_of(base + lane_id());
+      tiles += load.tiles, passes += load.passes;
+    }
+    total_ = warp_sum(tiles);
+    passes = cuts_queries(args) ? warp_sum(passes) : u32(args.batch);
+    teams_ = live_teams(args, passes);
+    if (block_y() >= teams_) return;
+    const bool uneven = cuts_queries(args) || total_ != passes * from_lane(first.tiles, 0);
+    if (uneven && !spreads(args) && total_ >= kGapsInAShare * kGap * teams_)
+      gap_ = kGap, total_ += kGap * passes;
+    // Odd lanes take the share's end, so that the two divisions cost the time of one.
+    const u64 border = share_begin(block_y() + lane_id() % 2), begin = from_lane(border, 0);
+    share_ = from_lane(border, 1) - begin;
+    find_request(args, begin, first.with_gaps(gap_), load_of);
+  }
+
+  DEVICE u32 live_teams(const Args& args, u64 passes) const {
+    const u64 teams = min(u64(args.teams), total_);
+    if (args.mode != kBalanced || !teams) return teams;
+    return min(teams, passes * max(u64{1}, divide(total_, passes * u32(args.min_tiles))));
+  }
+
+  // Finds the request that holds a position of the line, a warp of requests at a time.
+  template <class Count, class LoadOf>
+  DEVICE void find_request(const Args& args, u64 position, Count own, LoadOf load_of) {
+    for (Count sum; request_ + kLanes < args.batch && position >= (sum = warp_sum(own));) {
+      position -= sum;
+      request_ += kLanes;
+      own = load_of(request_ + lane_id()).with_gaps(gap_);
+    }
+    const Count ends = prefix_sum(own, args.batch);
+    const int lane = first_lane(ends > Count(position));
+    request_ = min(request_ + lane, args.batch - 1);
+    offset_ = i64(from_lane(ends - own, lane)) + gap_ - i64(position);
+  }
+
+  // Narrows a whole request to its next pass that reaches into the share, or else moves on.
+  DEVICE bool enter_pass(const Args& args, Request& request) {
+    const Request whole = request;
+    const Passes passes(args, whole);
+    NO_UNROLL for (query_ = max(query_, passes.from); query_ < passes.to;) {
+      request = passes.at(args, whole, query_);
+      if (offset_ + request.cost() > 0) return true;
+      leave(args, request);
+    }
+    // Many requests in a row may belong to another launch.
+    const int ahead = request_ + 1 + lane_id(), last = args.batch - 1;
+    const bool taken = Passes(args, Request::load<kSparse>(args, min(ahead, last))).any();
+    request_ += 1 + first_lane(taken || lane_id() == kLanes - 1), query_ = 0;
+    if (request_ > last) share_ = offset_;
+    return false;
+  }
+
+  DEVICE void leave(const Args& args, const Request& request) {
+    number_ = -1;
+    if (deals_requests(args)) {
+      request_ += args.teams, offset_ = request_ >= args.batch;
+      return;
+    }
+    offset_ += request.cost() + gap_;
+    cuts_queries(args) ? query_ += args.pass_tokens : ++request_;
+  }
+
+  DEVICE bool cut_share(const Args& args, const Request& request, Split& split, int2& from,
+                        int2& to) {
+    const int main = request.main_tiles(), tiles = main + request.extra_tiles();
+    const int begin = max(-offset_, i64{0}), end = min(share_ - offset_, i64{tiles});
+    from = {min(begin, main), max(begin - main, 0)};
+    to = {min(end, main), max(end - main, 0)};
+    split = {int(block_y()), begin == 0, end == tiles, kFolds};
+    if (kFolds) split.number = share_begin(block_y()) + offset_ + begin;
+    leave(args, request);
+    return true;
+  }
+
+  DEVICE bool take_fixed(const Args& args, const Request& request, Split& split, int2& from,
+                         int2& to) {
+    const FixedSplits splits(args, request);
+    if (number_ < 0) number_ = offset_ < 0 ? splits.first_at_or_after(-offset_) : splits.first;
+    split = {number_, number_ == splits.first, number_ == splits.end - 1};
+    from = splits.tiles_before(number_);
+    to = splits.tiles_before(++number_);
+    const bool found = split.number < splits.end && offset_ + from.x + from.y < share_;
+    if (number_ >= splits.end || offset_ + to.x + to.y >= share_) leave(args, request);
+    return found;
+  }
+
+  u64 total_ = 0;   // the length of the line
+  i64 share_ = 0;   // tiles in this team's share
+  i64 offset_ = 0;  // where the current pass begins, from the start of the share
+  u32 teams_ = 0;
+  int gap_ = 0, request_ = 0;
+  int query_ = 0;    // the current pass's first, within its request
+  int number_ = -1;  // the current pass's next split
+};
