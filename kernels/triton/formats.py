@@ -10,10 +10,6 @@ import triton.language as tl
 
 from .device import SLAB, fp8_pairs_to_float16, fp8_to_float16, narrow, scale_e4m3
 
-_V4_TOKEN_BYTES = tl.constexpr(576)
-_V4_EXPONENT_BYTES = tl.constexpr(8)
-_V32_MULTIPLIER_BYTES = tl.constexpr(16)
-
 
 @triton.jit
 def _touched(slab: tl.tensor) -> tl.tensor:
@@ -89,13 +85,13 @@ def load_packed(
     """bfloat16 slabs of the tokens at places `within` their pages."""
     fp8_slabs: tl.constexpr = cfg.key_slabs - 1
     if cfg.cache == "v4":
-        token = page + within * _V4_TOKEN_BYTES
-        scales = page + page_size.to(tl.int64) * _V4_TOKEN_BYTES + within * _V4_EXPONENT_BYTES
+        token = page + within * cfg.record_bytes
+        scales = page + page_size.to(tl.int64) * cfg.record_bytes + within * cfg.scale_bytes
         rope = token + fp8_slabs * SLAB
     else:
         token = page + within * token_stride
         scales = token + fp8_slabs * SLAB
-        rope = scales + _V32_MULTIPLIER_BYTES
+        rope = scales + cfg.scale_bytes
     slabs_per_word: tl.constexpr = 4 if cfg.cache == "v4" else 2
     dims = tl.arange(0, SLAB)[None, :]
     slabs = ()

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "args.h"
 #include "common/config.h"
 
 #define DEVICE __device__ __forceinline__
@@ -24,8 +25,6 @@ constexpr float kInfinity = __builtin_huge_valf();
 constexpr float kLowest = -3.4028234e38f;
 constexpr float kLog2e = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
-
-enum class Element { kBfloat16, kFloat16, kE4m3fn, kE4m3fnuz, kE5m2 };
 
 DEVICE int lane_id() { return threadIdx.x % 32; }
 // Through a shuffle, which tells the compiler that the value is uniform in the warp.

@@ -3,8 +3,6 @@
 
 #include "cuda/shared/paging.cuh"
 
-enum class Format { kPlain, kV4, kV32 };
-
 constexpr Format kFormat = Format::XSPLIT_FORMAT;
 constexpr Element kWide = Element::XSPLIT_WIDE;  // of q, and of the dims that are not fp8
 constexpr bool kSparse = XSPLIT_SPARSE;
@@ -32,10 +30,10 @@ DEVICE float weight_of(float score, float running_max) {
 DEVICE float unit_score(float running_max) { return running_max - kWeightExponent; }
 
 // A token's record: kFp8Dims bytes, then for "v32" four multipliers, then the 16-bit dims.
-constexpr int kFp8Dims = kFormat == Format::kV4 ? 448 : kFormat == Format::kV32 ? 512 : 0;
-constexpr int kWideOffset = kFp8Dims + (kFormat == Format::kV32 ? 16 : 0);
+constexpr int kFp8Dims = kRecordOf<kFormat>.coded_dims;
+constexpr int kWideOffset = kRecordOf<kFormat>.tail_offset;
 constexpr int kRecordBytes = kWideOffset + 2 * (kKeyDims - kFp8Dims);
-constexpr int kV4ScaleBytes = 8;
+constexpr int kV4ScaleBytes = kRecordOf<Format::kV4>.scale_bytes;
 static_assert(kFormat == Format::kPlain || (kSparse && kWide == Element::kBfloat16));
 
 // The factor of a "v4" exponent byte. Byte 0, which would be 2^-127, gives 0.

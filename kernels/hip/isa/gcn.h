@@ -41,8 +41,6 @@ static_assert(kWaves == 4, "one wave on each SIMD makes waves per SIMD equal blo
 constexpr float kInfinity = __builtin_inff(), kLowest = -__FLT_MAX__;
 constexpr float kLog2e = 1.44269504f, kLn2 = 0.693147181f;
 
-enum class Element { kBfloat16, kFloat16, kE4m3fn, kE4m3fnuz, kE5m2 };
-
 template <class To, class From>
 DEVICE To bit_cast(From from) {
   return __builtin_bit_cast(To, from);

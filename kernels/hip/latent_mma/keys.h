@@ -5,8 +5,6 @@
 #include "hip/shared/paging.h"
 #include "hip/shared/tiles.h"
 
-enum class Format { kPlain, kV4, kV32 };
-
 constexpr Format kFormat = Format::XSPLIT_FORMAT;
 constexpr int kKeyDims = XSPLIT_DIMS;
 constexpr int kValueDims = 512;
@@ -18,8 +16,10 @@ constexpr int kSliceDims = kValueDims / kWaves;
 constexpr int kTailDims = (kKeyDims - kValueDims) / kWaves;
 using SliceStage = Stage<kSliceDims + kTailDims>;
 
-constexpr int kV4RecordBytes = 576, kV4ScaleBytes = 8;
-constexpr int kV32ScaleOffset = 512, kV32TailOffset = 528;
+constexpr int kV4RecordBytes = kRecordOf<Format::kV4>.record_bytes;
+constexpr int kV4ScaleBytes = kRecordOf<Format::kV4>.scale_bytes;
+constexpr int kV32ScaleOffset = kRecordOf<Format::kV32>.code_bytes;
+constexpr int kV32TailOffset = kRecordOf<Format::kV32>.tail_offset;
 
 constexpr int kRecordPlane = 0, kScalePlane = 1;  // only "v4" has the second
 

@@ -11,10 +11,9 @@ from .._problem.checks.scalars import choice
 from .._problem.checks.sparse import check_latent_cache, fp8_of
 from .._problem.checks.tensors import INDEX_DTYPES, check_writable, tensor
 from .._problem.sparse_kv import SparseKV as SparseKV
-from .._spec.formats import LATENT_FP8, PACKED_FORMATS, QUERY_DTYPES, SPARSE_FORMATS
+from .._spec.cache_formats import E4M3_FLAVOURS, E4M3FN, E8M0, PACKED, CacheFormat, Element, Scales
+from .._spec.formats import QUERY_DTYPES, SPARSE_FORMATS, dtype_of
 
-_V4_RECORD_BYTES = 576
-_V4_SCALE_BYTES = 8
 _EXPONENT_BIAS = 127
 _SMALLEST_AMAX = 1e-4
 
@@ -22,21 +21,26 @@ _SMALLEST_AMAX = 1e-4
 class _Planes(NamedTuple):
     """Views of a packed cache's bytes, each `[pages, P, bytes]`."""
 
-    fp8: Tensor
+    codes: Tensor
     scales: Tensor
-    bf16: Tensor
+    tail: Tensor
 
 
-def _planes(cache: Tensor, format: str) -> _Planes:
-    packed = PACKED_FORMATS[format]
-    groups = packed.fp8_dims // packed.group_dims
-    if format == "v32":
-        scales_end = packed.fp8_dims + 4 * groups
-        return _Planes(*cache.tensor_split([packed.fp8_dims, scales_end], -1))
-    page_size = cache.size(1)
-    records, scales = cache.flatten(1).tensor_split([page_size * _V4_RECORD_BYTES], 1)
-    fp8, bf16 = records.unflatten(1, (page_size, -1)).tensor_split([packed.fp8_dims], -1)
-    return _Planes(fp8, scales.unflatten(1, (page_size, _V4_SCALE_BYTES))[..., :groups], bf16)
+def _encoding(format: CacheFormat, fp8: str) -> tuple[Element, Scales]:
+    assert format.scales is not None
+    return E4M3_FLAVOURS[fp8] if format.element == E4M3FN else format.element, format.scales
+
+
+def _planes(cache: Tensor, format: CacheFormat) -> _Planes:
+    record, page_size = format.record(), cache.size(1)
+    assert format.scales is not None
+    if format.scales_end_page:
+        records, scales = cache.flatten(1).tensor_split([page_size * record.record_bytes], 1)
+        cache, scales = (part.unflatten(1, (page_size, -1)) for part in (records, scales))
+    else:
+        scales = cache[..., record.code_bytes :]
+    scales = scales[..., : record.scale_bytes - format.scales.spare_bytes]
+    return _Planes(cache[..., : record.code_bytes], scales, cache[..., record.tail_offset :])
 
 
 def read_latents(cache: Tensor, slots: Tensor, format: str, fp8: str, dtype: torch.dtype) -> Tensor:
@@ -44,33 +48,36 @@ def read_latents(cache: Tensor, slots: Tensor, format: str, fp8: str, dtype: tor
     where = (slots // cache.size(1), slots % cache.size(1))
     if format == "plain":
         return cache[where].to(dtype)
-    packed = PACKED_FORMATS[format]
+    packed = PACKED[format]
     if not len(slots):
         return cache.new_empty((0, packed.head_dim), dtype=dtype)
-    narrow, scales, wide = (plane[where].contiguous() for plane in _planes(cache, format))
-    if format == "v32":
-        factors = scales.view(torch.float32).to(dtype)
-    else:
+    element, scaling = _encoding(packed, fp8)
+    codes, scales, tail = (plane[where].contiguous() for plane in _planes(cache, packed))
+    if scaling.element == E8M0:
         factors = torch.exp2(scales.double() - _EXPONENT_BIAS).to(dtype)
-    groups = narrow.view(LATENT_FP8[fp8].dtype).to(dtype).unflatten(1, (-1, packed.group_dims))
-    return torch.cat([(groups * factors[..., None]).flatten(1), wide.view(torch.bfloat16)], 1)
+    else:
+        factors = scales.view(dtype_of(scaling.element)).to(dtype)
+    groups = codes.view(dtype_of(element)).to(dtype).unflatten(1, (-1, scaling.group_dims))
+    values = (groups * factors[..., None]).flatten(1)
+    return torch.cat([values, tail.view(torch.bfloat16)], 1) if packed.tail_dims else values
 
 
-def _quantise(values: Tensor, format: str, fp8: str) -> _Planes:
-    packed, (dtype, largest) = PACKED_FORMATS[format], LATENT_FP8[fp8]
-    groups = values[:, : packed.fp8_dims].float().unflatten(1, (-1, packed.group_dims))
+def _quantise(values: Tensor, format: CacheFormat, fp8: str) -> _Planes:
+    (element, scaling), coded_dims = _encoding(format, fp8), format.record().coded_dims
+    groups = values[:, :coded_dims].float().unflatten(1, (-1, scaling.group_dims))
     amax = groups.abs().amax(-1).clamp(min=_SMALLEST_AMAX)
     # By a tensor: torch's GPU kernels turn division by a number into an inexact product.
-    factors = amax / torch.full_like(amax, largest)
-    if format == "v32":
-        scales = factors.view(torch.uint8)
-    else:
+    factors = amax / torch.full_like(amax, element.largest)
+    if scaling.element == E8M0:
         # ceil(log2(x)) from the bits, since a rounded logarithm errs next to powers of two.
         exponents = (factors.view(torch.int32) + 0x7FFFFF) >> 23
         factors, scales = (exponents << 23).view(torch.float32), exponents.to(torch.uint8)
-    narrow = (groups / factors[..., None]).flatten(1).to(dtype)
-    wide = values[:, packed.fp8_dims :].to(torch.bfloat16).contiguous()
-    return _Planes(narrow.view(torch.uint8), scales, wide.view(torch.uint8))
+    else:
+        scales = factors.to(dtype_of(scaling.element))
+        factors = scales.float()
+    codes = (groups / factors[..., None]).flatten(1).to(dtype_of(element))
+    tail = values[:, coded_dims:].to(torch.bfloat16).contiguous()
+    return _Planes(*(plane.view(torch.uint8) for plane in (codes, scales, tail)))
 
 
 def _scatter(planes: tuple[Tensor, ...], rows: tuple[Tensor, ...], slots: Tensor) -> None:
@@ -97,7 +104,7 @@ def write_latents(
     format = choice("format", format, SPARSE_FORMATS)
     fp8 = fp8_of(format, fp8)
     check_writable("cache", check_latent_cache("cache", cache, format, None))
-    width = cache.size(-1) if format == "plain" else PACKED_FORMATS[format].head_dim
+    width = cache.size(-1) if format == "plain" else PACKED[format].head_dim
     tensor("values", values, QUERY_DTYPES, cache.device, ("N", width))
     tensor("slots", slots, INDEX_DTYPES, cache.device, [len(values)])
     if wants_value_checks() or cache.device.type == "cpu":
@@ -113,4 +120,4 @@ def write_latents(
     if format == "plain":
         _scatter((cache.view(torch.int16),), (values.to(cache.dtype).view(torch.int16),), slots)
     else:
-        _scatter(_planes(cache, format), _quantise(values, format, fp8), slots)
+        _scatter(_planes(cache, PACKED[format]), _quantise(values, PACKED[format], fp8), slots)

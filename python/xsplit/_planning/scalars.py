@@ -8,6 +8,7 @@ from .._problem.checks.tensors import is_aligned
 from .._problem.problem import Operands, Problem
 from .._problem.shapes import group_size
 from .._spec import abi
+from .._spec.cache_formats import FORMATS
 from .grid import Layout
 from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 
@@ -53,9 +54,9 @@ def _flags(problem: Problem, operands: Operands) -> int:
         "causal": problem.causal,
         "main_fnuz": problem.main_fp8 == "e4m3fnuz",
         "extra_fnuz": problem.extra_fp8 == "e4m3fnuz",
-        # Tokens of a "v4" page are 576 bytes apart, whatever the tensor's stride says.
+        # Where scales end a page, records lie closer together than the tensor's stride says.
         "unaligned": not all(
-            is_aligned(cache[:, :1] if problem.shape.cache == "v4" else cache)
+            is_aligned(cache[:, :1] if FORMATS[problem.shape.cache].scales_end_page else cache)
             for cache in caches
             if cache is not None
         ),

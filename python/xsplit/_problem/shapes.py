@@ -8,6 +8,7 @@ import torch
 
 from .._errors import ArgumentError, ArgumentTypeError
 from .._spec import formats
+from .._spec.cache_formats import FORMATS, PACKED
 from .._spec.variants.variant import KernelKey
 from .checks.scalars import choice, integer
 
@@ -51,7 +52,7 @@ class GqaShape:
     ) -> None:
         kv_dtype = dtype if kv_dtype is None else kv_dtype
         _check_dtype("dtype (of q)", dtype, formats.QUERY_DTYPES)
-        _check_dtype("kv_dtype (of k_cache)", kv_dtype, (dtype, *formats.FP8_DTYPES))
+        _check_dtype("kv_dtype (of k_cache)", kv_dtype, formats.cache_dtypes(self.operator, dtype))
         _settle(
             self,
             q_heads=integer("q_heads", q_heads),
@@ -76,7 +77,7 @@ class GqaShape:
     @property
     def key_bytes(self) -> int:
         """What one token of one KV head takes in the cache."""
-        return (self.head_dim + self.value_dim) * self.kv_dtype.itemsize
+        return FORMATS[self.cache].record(self.head_dim + self.value_dim).token_bytes
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class MlaShape(_LatentShape):
 
     @property
     def key_bytes(self) -> int:
-        return self.head_dim * self.dtype.itemsize
+        return FORMATS[self.cache].record(self.head_dim).token_bytes
 
 
 @dataclass(frozen=True, init=False)
@@ -125,7 +126,7 @@ class SparseShape(_LatentShape):
 
     def __init__(self, heads: int, format: str, head_dim: int | None = None) -> None:
         format = choice("format", format, formats.SPARSE_FORMATS)
-        packed = formats.PACKED_FORMATS.get(format)
+        packed = PACKED.get(format)
         widths = [packed.head_dim] if packed else [self.value_dim, formats.LATENT_KEY_DIM]
         head_dim = widths[0] if head_dim is None else integer("head_dim", head_dim)
         if head_dim not in widths:
@@ -142,8 +143,7 @@ class SparseShape(_LatentShape):
 
     @property
     def key_bytes(self) -> int:
-        packed = formats.PACKED_FORMATS.get(self.format)
-        return packed.token_bytes if packed else self.head_dim * self.dtype.itemsize
+        return FORMATS[self.cache].record(self.head_dim).token_bytes
 
 
 Shape = GqaShape | MlaShape | SparseShape

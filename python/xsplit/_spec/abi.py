@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
+from .cache_formats import c_declarations
 from .operators import OPERANDS, Holds, kernel_settings, operands_holding
 
 MAX_STEPS = 8
@@ -127,8 +128,9 @@ def c_header() -> str:
         for name, code, length in POINTERS + SCALARS
     ]
     lines = [
-        "// Generated from xsplit/_spec/abi.py.",
+        "// Generated from xsplit/_spec/abi.py and cache_formats.py.",
         "#pragma once",
+        *c_declarations(),
         f"constexpr int kMaxSteps = {MAX_STEPS};",
         f"constexpr int kGapsInAShare = {GAPS_IN_A_SHARE};",
         *(f"constexpr int {_constant(mode.name)} = {mode.value};" for mode in Mode),

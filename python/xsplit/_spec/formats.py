@@ -1,39 +1,54 @@
-"""The dtypes and packed layouts that caches come in."""
+"""The table of cache formats in torch's dtypes, and the widths of latent attention."""
 
 from typing import NamedTuple
 
 import torch
 
+from .cache_formats import BFLOAT16, E4M3_FLAVOURS, FORMATS, PACKED, Element
+
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 QUERY_DTYPES = (*HALF_DTYPES, torch.float32)
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 
 LATENT_VALUE_DIM = 512
 LATENT_KEY_DIM = 576
 MAX_LATENT_HEADS = 128
 
 
-class PackedFormat(NamedTuple):
+def dtype_of(element: Element) -> torch.dtype:
+    return getattr(torch, element.name)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def cache_dtypes(operator: str, query: torch.dtype) -> tuple[torch.dtype, ...]:
+    """Of the caches that `operator` takes by dtype: the queries' own, and the narrow ones."""
+    rows = [row for row in FORMATS.values() if operator in row.operators and not row.packed]
+    return (query, *(dtype_of(row.element) for row in rows if row.element.bits < BFLOAT16.bits))
+
+
+FP8_DTYPES = tuple(dtype_of(row.element) for row in FORMATS.values() if "float8" in row.name)
+
+
+class PackedSizes(NamedTuple):
     head_dim: int
     token_bytes: int
     fp8_dims: int  # the dims after these are bfloat16
     group_dims: int  # how many share a scale
 
 
-PACKED_FORMATS = {"v4": PackedFormat(512, 584, 448, 64), "v32": PackedFormat(576, 656, 512, 128)}
-SPARSE_FORMATS = (*PACKED_FORMATS, "plain")
+PACKED_FORMATS = {
+    name: PackedSizes(row.head_dim, record.token_bytes, record.coded_dims, record.group_dims)
+    for name, row in PACKED.items()
+    for record in [row.record()]
+}
+SPARSE_FORMATS = (*PACKED, "plain")
 
 
 class LatentFp8(NamedTuple):
     dtype: torch.dtype
-    largest: float  # what a group's largest magnitude is scaled to
+    largest: float
 
 
-LATENT_FP8 = {
-    "e4m3fn": LatentFp8(torch.float8_e4m3fn, 448.0),
-    "e4m3fnuz": LatentFp8(torch.float8_e4m3fnuz, 224.0),
-}
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+LATENT_FP8 = {name: LatentFp8(dtype_of(e), e.largest) for name, e in E4M3_FLAVOURS.items()}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import ArgumentError
-from ..._spec.formats import FP8_DTYPES, LATENT_KEY_DIM, QUERY_DTYPES
+from ..._spec.formats import LATENT_KEY_DIM, QUERY_DTYPES, cache_dtypes
 from ..problem import Operands, Problem
 from ..shapes import GqaShape, MlaShape, Shape
 from .scalars import MAX_KEYS, MAX_ROWS, integer, number, real
@@ -109,9 +109,8 @@ def _softcap(value: Any) -> float | None:
 
 def check_decode(given: Operands, settings: dict[str, Any]) -> Problem:
     q = _check_q(given, "D")
-    k = tensor(
-        "k_cache", given.k, (q.dtype, *FP8_DTYPES), q.device, ("pages", "P", "Hkv", q.size(-1))
-    )
+    dtypes = cache_dtypes(GqaShape.operator, q.dtype)
+    k = tensor("k_cache", given.k, dtypes, q.device, ("pages", "P", "Hkv", q.size(-1)))
     v = tensor("v_cache", given.v, [k.dtype], q.device, (*k.shape[:3], "Dv"))
     shape = GqaShape(q.size(-2), k.size(2), q.size(-1), q.dtype, k.dtype, v.size(-1))
     max_q_len = settings["max_q_len"]

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..._errors import ArgumentError
-from ..._spec.formats import LATENT_FP8, LATENT_KEY_DIM, LATENT_VALUE_DIM, PACKED_FORMATS
+from ..._spec.cache_formats import E4M3_FLAVOURS, E4M3FN, PACKED
+from ..._spec.formats import LATENT_KEY_DIM, LATENT_VALUE_DIM
 from ..problem import Operands, Problem
 from ..shapes import SparseShape
 from .scalars import MAX_KEYS, MAX_ROWS, choice, number
@@ -14,16 +15,16 @@ from .tensors import INDEX_DTYPES, Axes, optional, tensor
 
 
 def fp8_of(format: str, fp8: str) -> str:
-    fp8 = choice("fp8", fp8, tuple(LATENT_FP8))
-    if format == "plain" and fp8 != "e4m3fn":
-        raise ArgumentError(f"format 'plain' holds no fp8, so fp8={fp8!r} cannot apply; omit it")
+    fp8 = choice("fp8", fp8, tuple(E4M3_FLAVOURS))
+    if fp8 != "e4m3fn" and (format not in PACKED or PACKED[format].element != E4M3FN):
+        raise ArgumentError(f"format {format!r} holds no fp8, so fp8={fp8!r} cannot apply; omit it")
     return fp8
 
 
 def check_latent_cache(name: str, cache: Any, format: str, device: torch.device | None) -> Tensor:
     name = f"{name} (format {format!r})"
-    if packed := PACKED_FORMATS.get(format):
-        tensor(name, cache, [torch.uint8], device, ("pages", "P", packed.token_bytes))
+    if packed := PACKED.get(format):
+        tensor(name, cache, [torch.uint8], device, ("pages", "P", packed.record().token_bytes))
     else:
         forms = [("pages", "P", width) for width in (LATENT_VALUE_DIM, LATENT_KEY_DIM)]
         tensor(name, cache, [torch.bfloat16], device, *forms)
@@ -32,7 +33,7 @@ def check_latent_cache(name: str, cache: Any, format: str, device: torch.device 
         raise ArgumentError(
             f"{name} needs at least 1 token a page and under 2**31 slots, got {list(cache.shape)}"
         )
-    if format == "v4" and page_size > 1 and pages and cache.stride(1) != width:
+    if packed and packed.scales_end_page and page_size > 1 and pages and cache.stride(1) != width:
         raise ArgumentError(
             f"the pages of {name} must be contiguous, with stride(1) == {width}; "
             f"got {cache.stride(1)}"

@@ -1,10 +1,12 @@
 """What the CUDA and HIP kernels both serve, and what their sources call each format."""
 
+from ..cache_formats import BFLOAT16, E4M3FN, E4M3FNUZ, E5M2, FLOAT16, PACKED
 from .variant import KernelKey
 
-HALVES = {"bfloat16": "kBfloat16", "float16": "kFloat16"}
-FP8 = {"float8_e4m3fn": "kE4m3fn", "float8_e4m3fnuz": "kE4m3fnuz", "float8_e5m2": "kE5m2"}
-FORMATS = {"v4": "kV4", "v32": "kV32"}
+# Listed, not taken from the table of formats: a new row there is read by no kernel yet.
+HALVES = {element.name: element.symbol for element in (BFLOAT16, FLOAT16)}
+FP8 = {element.name: element.symbol for element in (E4M3FN, E4M3FNUZ, E5M2)}
+FORMATS = {name: PACKED[name].symbol for name in ("v4", "v32")}
 LATENT_KEYS = (
     KernelKey("mla_decode", "bfloat16", "bfloat16", 576, 512),
     KernelKey("mla_decode", "float16", "float16", 576, 512),

@@ -4,11 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
+from ..._errors import BackendError
+from ..cache_formats import FORMATS, PACKED
 from ..targets import TARGETS, Target, target_for
 from .triton_tilings import MERGE_TILINGS, Tiling, cache_kind, slabs, tilings
 from .variant import MERGE, KernelKey, Variant
 
 _HALVES = ("bfloat16", "float16")
+# The rows of the table of formats that kernels/triton/formats.py can read.
+_CACHES = (*_HALVES, "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "v4", "v32")
 _PLAIN_SPARSE_KEY = KernelKey("sparse_decode", "bfloat16", "bfloat16", 576, 512)
 _COMMON_KEYS = (
     *(
@@ -67,7 +71,15 @@ class Constants:
 
     @property
     def packed(self) -> bool:
-        return self.cache in ("v4", "v32")
+        return self.cache in PACKED
+
+    @property
+    def record_bytes(self) -> int:
+        return FORMATS[self.cache].record(self.head_dim).record_bytes
+
+    @property
+    def scale_bytes(self) -> int:
+        return FORMATS[self.cache].record(self.head_dim).scale_bytes
 
     @property
     def quantised(self) -> bool:
@@ -140,6 +152,8 @@ def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
 @cache
 def split_variants(target: Target, key: KernelKey) -> tuple[Variant, ...]:
     """Fewest rows first. The compiler orders each one's sums, so none share a family."""
+    if key.cache not in _CACHES:
+        raise BackendError(f"it has no kernel for a {key.cache} cache")
     return tuple(_split_variant(target, key, tiling) for tiling in tilings(target, key))
 
 
