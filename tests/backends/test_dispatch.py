@@ -191,6 +191,18 @@ def test_a_driver_that_refuses_tritons_code_too_leaves_torch(machine, wheel):
         plan(backend="triton")
 
 
+def test_a_split_kernel_that_does_not_load_leaves_torch_unless_triton_was_asked_for(machine):
+    gpu = machine.plug("sm_90")
+    gpu.refuses = lambda image: b"merge" not in image
+    with pytest.warns(xsplit.FallbackWarning) as caught:
+        assert call(Dense((100,))) == "torch"
+        planned = plan()
+    assert "did not load decode_" in str(caught[-1].message) and not gpu.launched
+    for asked in ({"backend": "triton"}, {"plan": planned}):
+        with pytest.raises(xsplit.BackendError, match="did not load decode_"):
+            call(Dense((100,)), **asked)
+
+
 def test_the_advice_on_rocm_names_its_own_triton(machine, without_triton, monkeypatch):
     machine.plug("gfx942")
     monkeypatch.setattr(torch.version, "hip", "7.0")

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import ArgumentError, ArgumentTypeError
+from .._errors import ArgumentError, ArgumentTypeError, BackendError
 from .._planning.choices import environment_fingerprint, resolve_options, wants_value_checks
-from .._planning.launch import launch_for
+from .._planning.launch import Launch, launch_for
 from .._planning.plan import Plan, check_options
 from .._problem.arguments import Binding, Operator
 from .._problem.checks.overlap import Footprint, overlap
@@ -23,8 +23,9 @@ from .._problem.checks.values import check_values
 from .._problem.problem import Operands, Problem
 from .._spec.operators import argument_name
 from . import trace
+from .backends.base import Backend
 from .call_cache import SignatureCache
-from .plans import replay, resolve
+from .plans import fall_back, replay, resolve
 
 Result = Tensor | tuple[Tensor, Tensor]
 
@@ -95,6 +96,7 @@ class _Prepared:
             tensor("out", out, [problem.shape.dtype], problem.device, self.out_shape)
             check_writable("out", out)
         self.checks_values = wants_value_checks() or problem.device.type == "cpu"
+        options_found = None
         if plan is None:
             options_found = resolve_options(*options)
             plan = resolve(problem.shape, problem.device, options_found, MAX_ROWS, None)
@@ -109,11 +111,22 @@ class _Prepared:
         # Kernels move q and out in 16-byte pieces, so odd views of them go through a copy.
         self.copies_q = not is_aligned(given.q)
         self.stages_out = out is not None and not is_aligned(out)
-        self.launch = None
+        self.launch: Launch | None = None
         if problem.tokens and problem.batch:
-            self.launch = launch_for(plan, backend.target, problem, *self._buffers(given, out))
-            self.scratch_bytes = self.launch.scratch.size
-            self.runner = backend.prepare(problem, self.launch, given)
+            try:
+                self._bind(backend, given, out)
+            except BackendError as error:
+                # Triton compiles most kernels only now, so it can fail after dispatch chose it.
+                if options_found is None or options_found.backend:
+                    raise
+                self.plan = fall_back(plan, problem.device, options_found, error)
+                self._bind(replay(self.plan, problem), given, out)
+
+    def _bind(self, backend: Backend, given: Operands, out: Tensor | None) -> None:
+        problem = self.problem
+        self.launch = launch_for(self.plan, backend.target, problem, *self._buffers(given, out))
+        self.scratch_bytes = self.launch.scratch.size
+        self.runner = backend.prepare(problem, self.launch, given)
 
     def _buffers(self, given: Operands, out: Tensor | None) -> tuple[Operands, Tensor]:
         if self.copies_q:

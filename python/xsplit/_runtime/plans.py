@@ -27,6 +27,13 @@ def resolve(
     )
 
 
+def fall_back(failed: Plan, device: torch.device, options: Options, why: BackendError) -> Plan:
+    """The torch backend's plan, for a call whose kernel did not load on the one dispatch chose."""
+    dispatch.warn_once("torch", (f"backend {failed.backend!r} cannot serve this: {why}",))
+    on_torch = options._replace(backend="torch")
+    return resolve(failed.shape, device, on_torch, failed.max_rows, failed.max_seq_len)
+
+
 def plan(
     shape: Shape,
     *,

@@ -45,11 +45,12 @@ class _ArgumentBuffer(threading.local):
             ctypes.addressof(self.size),
             cu.CU_LAUNCH_PARAM_END_AS_INT,
         )
+        self.parts = self.data, self.size, ctypes.addressof(self.options)
 
     def fill(self, arguments: bytes) -> int:
-        self.data.raw = arguments
-        self.size.value = len(arguments)
-        return ctypes.addressof(self.options)
+        data, size, options = self.parts  # one lookup, since a thread's own attributes are slow
+        data.raw, size.value = arguments, len(arguments)
+        return options
 
 
 class _Launcher(dict[int, Any]):
