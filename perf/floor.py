@@ -4,7 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from xsplit._runtime.timing import Replay, cold_layers, rotation
+from xsplit._runtime.timing import cold_layers
+
+from .projection import Capture, Timer
 
 _WORDS_AND_WARPS = ((1024, 4), (4096, 4), (8192, 8), (16384, 8))
 
@@ -16,15 +18,16 @@ def _read_words(words: tl.tensor, largest: tl.tensor, count: tl.constexpr) -> No
     tl.store(largest + block, tl.max(own))
 
 
-def read_floor(size: int, device: torch.device) -> Replay:
+def read_floor(size: int, device: torch.device, capture: Capture) -> Timer:
     """The best of several block sizes."""
     widest, narrowest = _WORDS_AND_WARPS[-1][0], _WORDS_AND_WARPS[0][0]
     layers, length = cold_layers(size), -(-size // (4 * widest)) * widest
     words = torch.randint(2**30, (layers, length), dtype=torch.int32, device=device)
     largest = words.new_empty(length // narrowest)
 
-    def captured(count: int, warps: int) -> Replay:
+    def captured(count: int, warps: int) -> Timer:
         kernel = _read_words[(length // count,)]
-        return rotation(lambda i: kernel(words[i], largest, count, num_warps=warps), layers)
+        return capture(lambda i: kernel(words[i], largest, count, num_warps=warps), layers)
 
-    return min((captured(*config) for config in _WORDS_AND_WARPS), key=Replay.microseconds)
+    timers = (captured(*config) for config in _WORDS_AND_WARPS)
+    return min(timers, key=lambda timer: timer.microseconds())

@@ -16,8 +16,9 @@ from xsplit._planning.policies import POLICIES
 from xsplit._runtime.timing import Replay
 
 from . import gpu, reports, rivals, runner
+from .case import Case
 from .isolation import Attempt, Job, Record
-from .suite import QWEN3, Case
+from .suite import QWEN3
 from .summary import OURS, Rows, factor
 from .workload import Contender, Workload
 

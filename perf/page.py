@@ -103,7 +103,11 @@ def _study_rows(report: Record, study: str, heading: str) -> summary.Rows:
 
 
 def _study(study: str, heading: str) -> Callable[[Record], str]:
-    return lambda report: table(_study_rows(report, study, heading))
+    def text(report: Record) -> str:
+        rows = _study_rows(report, study, heading)
+        return table(rows) if rows[1:] else "The stored report does not have this study."
+
+    return text
 
 
 def _sweep(report: Record) -> str:
@@ -142,6 +146,11 @@ _BLOCKS: dict[str, tuple[str, Callable[[Record], str]]] = {
     "table width": ("studies", _study("table_width", "tokens")),
     "host time": ("studies", _study("host_time", "case")),
     "cliffs": ("studies", _study("cliffs", "change")),
+    "together and apart": ("studies", _study("together_and_apart", "chunk, policy")),
+    "large batches": ("studies", _study("large_batches", "requests")),
+    "long request": ("studies", _study("long_request", "shape")),
+    "scratch": ("studies", _study("scratch", "shape")),
+    "new batch size": ("studies", _study("new_batch_size", "shape")),
     "real input": ("real_input", _real_input),
 }
 

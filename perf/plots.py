@@ -12,7 +12,10 @@ from .suite import QWEN3, SUITE
 from .summary import FLOOR, OURS, PINNED, TRITON
 
 _BLUE, _RED, _GREY = "#0b5cad", "#c62828", "#666666"
-_OTHERS = ("#e69f00", "#009e73", "#7b52ab", "#a6a600", "#56b4e9", "#cc79a7", "#8c564b", "#333333")
+_OTHERS = (
+    *("#e69f00", "#009e73", "#7b52ab", "#a6a600", "#56b4e9"),
+    *("#cc79a7", "#8c564b", "#333333", "#d55e00", "#00a0a0"),
+)
 _OWN_STYLES: dict[str, Record] = {
     OURS: {"color": _BLUE, "linewidth": 2.6, "marker": "o", "zorder": 3},
     FLOOR: {"color": _GREY, "linestyle": "--"},
@@ -61,7 +64,7 @@ def _logarithmic_y(axes: Axes) -> None:
 def context(survey: Record) -> Figure:
     curves: Curves = defaultdict(dict)
     for case in SUITE:
-        if case.shape == QWEN3 and case.name in survey["cases"]:
+        if case.shape == QWEN3 and not case.family and case.name in survey["cases"]:
             for name, us in summary.times(survey["cases"][case.name]).items():
                 if name not in (PINNED, TRITON):
                     curves[name][case.lens[0]] = us

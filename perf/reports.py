@@ -15,8 +15,8 @@ import xsplit
 from . import HERE, PerfError, gpu
 
 RESULTS = HERE / "results"
-_VERSION = 1
-_PACKAGES = ("triton", "flashinfer-python", "fa3-fwd", "sglang-kernel")
+_VERSIONS = {"survey": 2}  # the others are at 1
+_PACKAGES = ("triton", "flashinfer-python", "fa3-fwd", "sglang-kernel", "vllm")
 _INNERMOST = re.compile(r"[{\[][^{}\[\]]*[}\]]")
 
 
@@ -36,7 +36,8 @@ def setup(command: str) -> dict[str, Any]:
 
 def write(path: Path, kind: str, content: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    text = json.dumps({"format": f"xsplit.perf.{kind}", "version": _VERSION, **content}, indent=1)
+    head = {"format": f"xsplit.perf.{kind}", "version": _VERSIONS.get(kind, 1)}
+    text = json.dumps(head | content, indent=1)
     # One line for each innermost record keeps the files short and their diffs readable.
     path.write_text(_INNERMOST.sub(lambda found: " ".join(found[0].split()), text) + "\n")
 
@@ -47,6 +48,7 @@ def read(path: Path, kind: str) -> dict[str, Any]:
         found = f"{record['format']} version {record['version']}"
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise PerfError(f"{path} is not a stored {kind} report: {error}") from error
-    if found != (wanted := f"xsplit.perf.{kind} version {_VERSION}"):
-        raise PerfError(f"{path} is {found}, not {wanted}")
+    known = [f"xsplit.perf.{kind} version {n + 1}" for n in range(_VERSIONS.get(kind, 1))]
+    if found not in known:
+        raise PerfError(f"{path} is {found}, not {' or '.join(known)}")
     return record

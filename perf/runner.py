@@ -1,16 +1,15 @@
 """What the timed commands share: two rounds of timing, and a report that grows case by case."""
 
 import argparse
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
-
-from xsplit._runtime.timing import Replay
 
 from . import isolation, reports
 from .isolation import Attempt, Job, Record
+from .projection import Timer
 
 
-def two_rounds(replays: dict[str, Replay | None], attempt: Attempt) -> dict[str, Record]:
+def two_rounds(replays: Mapping[str, Timer | None], attempt: Attempt) -> dict[str, Record]:
     """In opposite order, so that drift in clocks favours nobody and shows as noise."""
     ready = {name: replay for name, replay in replays.items() if replay}
     first = {name: attempt(name, ready[name].microseconds) for name in ready}

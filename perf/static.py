@@ -15,7 +15,8 @@ from xsplit_build import ROOT, objects, toolchain, wheels
 from xsplit_build.hip_toolchain import llvm_tool
 
 from . import PerfError, reports
-from .suite import SUITE, Case
+from .case import Case
+from .suite import SUITE
 
 _STORED = reports.RESULTS / "static.json"
 # How much worse than the stored value each figure may be. Compiler releases move the loose ones.
@@ -90,12 +91,13 @@ def balance_figures() -> Figures:
     options = Options("tuned", None, None)
 
     def balance(facts: DeviceFacts, case: Case) -> dict[str, float]:
-        found = explain(facts, case.shape, options, case.lens, case.q_len, extra=case.extra)
+        found = explain(facts, case.shape, options, case.lens, case.max_q_len, extra=case.extra)
         return {"balance": round(found.balance, 3)}
 
     devices = {facts.arch: facts for facts in NAMED_DEVICES.values()}.values()
+    cases = [case for case in SUITE if not case.from_engine]
     return {
-        f"planner on {d.name}": {case.name: balance(d, case) for case in SUITE} for d in devices
+        f"planner on {d.name}": {case.name: balance(d, case) for case in cases} for d in devices
     }
 
 

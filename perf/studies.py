@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -13,18 +13,18 @@ import torch
 import xsplit
 from xsplit._runtime.timing import call_microseconds
 
-from . import gpu, reports, rivals, runner
-from .isolation import Attempt, Job, Record
-from .suite import LLAMA8, QWEN3, Case, select
-from .workload import Contender, Workload
-
-Study = Iterator[tuple[str, Job]]  # each job gives microseconds by setting
+from . import gpu, reports, rivals, runner, scaling
+from .case import Case
+from .isolation import Attempt, Record
+from .scaling import Study
+from .suite import LLAMA8, QWEN3, select
+from .workload import ENGINE_TABLE_KEYS, Contender, Workload
 
 TUNED = "tuned"
 COUNTS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 STEP_TABLES = tuple(xsplit.StepTable({512: 32, 6144: middle}, 256) for middle in (64, 128))
 FITTED, PRODUCTION = "fitted", "128K"
-_TABLE_KEYS = {FITTED: 0, PRODUCTION: 2**17}
+_TABLE_KEYS = {FITTED: 0, PRODUCTION: ENGINE_TABLE_KEYS}
 _HOST_BURSTS, _HOST_CALLS = 10, 200
 _CLIFF_BASE = Case("base", LLAMA8, (8192,) * 16)
 
@@ -49,7 +49,7 @@ def split_counts() -> Study:
 
 
 def short_sparse() -> Study:
-    for case in select(r"80\+32"):
+    for case in select(r"80\+32$"):
         yield case.name, partial(_sweep, case, (1, 2, 4))
 
 
@@ -145,7 +145,8 @@ def cliffs() -> Study:
 
 
 STUDIES: dict[str, Callable[[], Study]] = {
-    study.__name__: study for study in (split_counts, short_sparse, table_width, host_time, cliffs)
+    study.__name__: study
+    for study in (split_counts, short_sparse, table_width, host_time, cliffs, *scaling.STUDIES)
 }
 
 

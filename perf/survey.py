@@ -1,18 +1,19 @@
 """Time the suite beside the read floor and the installed rivals, and compare with the baseline."""
 
 import argparse
-import json
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import xsplit
 from xsplit._cli.text import table
-from xsplit._runtime.timing import Replay, rotation
+from xsplit._runtime.timing import rotation
 
 from . import PerfError, gpu, regression, reports, rivals, runner, summary
+from .case import Case
 from .isolation import Attempt, Job, Record
-from .suite import Case, select
+from .projection import Capture, Timer, after_projections
+from .suite import DEFAULT_SEED, select
 from .summary import FLOOR, OURS, PINNED, TRITON
 from .workload import Contender, Workload
 
@@ -20,6 +21,7 @@ from .workload import Contender, Workload
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--only", default="", metavar="REGEX", help="cases whose name or group matches")
+    add("--seed", type=int, default=DEFAULT_SEED, help="of the random shapes")
     add("--no-rivals", action="store_true")
     add("--triton", action="store_true", help="also time the Triton backend")
     add("--num-splits", type=int, help="force a split count on xsplit")
@@ -27,10 +29,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--update-baseline", action="store_true", help="store this run as the baseline")
 
 
-def _floor(w: Workload) -> Replay:
+def _floor(w: Workload, capture: Capture) -> Timer:
     from .floor import read_floor  # only this needs Triton
 
-    return read_floor(w.case.cache_bytes, w.device)
+    return read_floor(w.case.cache_bytes, w.device, capture)
+
+
+def _what_ran(contender: Contender) -> dict[str, str]:
+    with xsplit.trace() as records:
+        contender(0)
+    (seen,) = records
+    return {"backend": seen.backend, "kernel": " + ".join(seen.kernels), "schedule": seen.schedule}
 
 
 def measure(
@@ -38,22 +47,22 @@ def measure(
 ) -> Record:
     w = Workload(case)
     notes: dict[str, Record] = {FLOOR: {}}
+    capture: Capture = after_projections(w.device) if case.from_engine else rotation
 
-    def captured(name: str, contender: Contender, **plan: str) -> Replay:
-        notes[name] = {"error": float(f"{w.error(contender):.2g}"), **plan}
-        return rotation(contender, w.layers)
+    def captured(name: str, contender: Contender, **ran: str) -> Timer:
+        notes[name] = {"error": float(f"{w.error(contender):.2g}"), **ran}
+        return capture(contender, w.layers)
 
-    def ours(name: str) -> Replay:
-        rows = len(case.lens) * case.q_len
-        record = xsplit.plan(case.shape, max_rows=rows, device=w.device, **settings[name]).to_json()
-        plan = {field: json.loads(record)[field] for field in regression.PLAN_FIELDS}
-        return captured(name, w.gated(record), **plan)
+    def ours(name: str) -> Timer:
+        plan = xsplit.plan(case.shape, max_rows=sum(case.q_lens), device=w.device, **settings[name])
+        contender = w.gated(plan.to_json())
+        return captured(name, contender, **_what_ran(contender))
 
-    def theirs(rival: rivals.Rival) -> Replay | None:
+    def theirs(rival: rivals.Rival) -> Timer | None:
         contender = rival.checked(w)
         return captured(rival.name, contender) if contender else None
 
-    replays = {FLOOR: attempt(FLOOR, partial(_floor, w))}
+    replays = {FLOOR: attempt(FLOOR, partial(_floor, w, capture))}
     replays |= {name: attempt(name, partial(ours, name)) for name in settings}
     for rival in rivals.installed(case.shape.operator) if with_rivals else ():
         replays[rival.name] = attempt(rival.name, partial(theirs, rival))
@@ -63,7 +72,7 @@ def measure(
 
 
 def _jobs(args: argparse.Namespace) -> dict[str, Job]:
-    if not (cases := select(args.only)):
+    if not (cases := select(args.only, args.seed)):
         raise PerfError(f"--only {args.only!r} matches no case")
     tuned = {"policy": "tuned", "num_splits": args.num_splits}
     settings = {OURS: tuned, PINNED: tuned | {"policy": "pin"}}
@@ -73,8 +82,8 @@ def _jobs(args: argparse.Namespace) -> dict[str, Job]:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.update_baseline and (args.only or args.num_splits):
-        raise PerfError("a baseline must be a whole run with no forced split count")
+    if args.update_baseline and (args.only or args.num_splits or args.seed != DEFAULT_SEED):
+        raise PerfError("a baseline must be a whole run, with no forced split count or seed")
     jobs, device = _jobs(args), gpu.name()
     name = reports.file_name("survey", device)
     stored = args.baseline or reports.RESULTS / name
@@ -90,6 +99,8 @@ def run(args: argparse.Namespace) -> int:
         slower = regression.slowdowns(report, baseline)
         problems += slower
         print(f"\nCompared with {stored}: {len(slower)} regressions.")
+        if new := [case for case in report["cases"] if case not in baseline["cases"]]:
+            print(f"The baseline lacks these cases, which were not compared: {', '.join(new)}.")
     elif not args.update_baseline:
         print(f"\n{device} has no baseline, so nothing was compared; see --update-baseline.")
     elif problems:

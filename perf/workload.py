@@ -15,10 +15,12 @@ from xsplit._gate.inputs import latent_cache
 from xsplit._runtime.timing import cold_layers
 
 from . import gpu
-from .suite import GQA_PAGE, LATENT_PAGE, Case
+from .case import Case
 
 # Runs one layer and returns its output.
 Contender = Callable[[int], Any]
+GQA_PAGE, LATENT_PAGE = 16, 64
+ENGINE_TABLE_KEYS = 2**17  # an engine sizes its table for the model's longest context
 _FEWEST_SLOTS = 2**18  # so that a short list is still scattered
 _WRITE_SLOTS = 2**17
 
@@ -28,10 +30,15 @@ class Workload:
         """`table_keys` widens the block table."""
         self.case, self.device = case, gpu.current()
         self.layers = cold_layers(case.cache_bytes)
-        self.page = page or (GQA_PAGE if case.group == "gqa" else LATENT_PAGE)
+        self.page = page or (GQA_PAGE if case.shape.operator == "decode" else LATENT_PAGE)
         torch.manual_seed(0)
-        shape, batch = case.shape, len(case.lens)
-        self.q = self._normal(batch, case.q_len, shape.q_heads, shape.head_dim)
+        shape = case.shape
+        self.q = self._normal(sum(case.q_lens), shape.q_heads, shape.head_dim)
+        self.query_bounds = self.indices([0, *accumulate(case.q_lens)])
+        if case.from_engine:
+            table_keys = table_keys or ENGINE_TABLE_KEYS
+        else:
+            self.q = self.q.unflatten(0, (len(case.lens), -1))
         sparse = isinstance(shape, xsplit.SparseShape)
         self.calls = self._sparse_calls() if sparse else self._dense_calls(table_keys)
 
@@ -54,7 +61,10 @@ class Workload:
 
     def _dense_calls(self, table_keys: int) -> list[Call]:
         shape, lens = self.case.shape, self.indices(self.case.lens)
-        shared = {"q": self.q, "seq_lens": lens, "block_table": self._table(table_keys)}
+        shared: dict[str, Any] = {"q": self.q, "seq_lens": lens}
+        shared["block_table"] = self._table(table_keys)
+        if self.case.from_engine:
+            shared |= {"cu_seqlens_q": self.query_bounds, "max_q_len": self.case.max_q_len}
         lead = (self.layers, len(self.page_ids), self.page)
         if not isinstance(shape, xsplit.GqaShape):
             caches = self._normal(*lead, shape.head_dim)

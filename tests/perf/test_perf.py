@@ -3,6 +3,7 @@
 import copy
 import os
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -15,17 +16,21 @@ from perf import (
     isolation,
     model,
     page,
+    projection,
+    random_shapes,
     regression,
     reports,
     rivals,
+    scaling,
     studies,
     suite,
     survey,
     workload,
 )
 from perf.__main__ import main
-from perf.suite import Case
+from perf.case import Case, engine_case
 from xsplit._runtime import timing as _timing
+from xsplit._runtime import trace
 from xsplit._runtime.backends import torch_split
 from xsplit_build import ROOT
 
@@ -36,16 +41,24 @@ CASES = (
     Case("mla", xsplit.MlaShape(4, torch.bfloat16), (300,)),
     Case("v4-80+32", xsplit.SparseShape(8, "v4"), (80, 80), extra=32),
     Case("v32", xsplit.SparseShape(8, "v32"), (300,)),
+    engine_case("mix", SMALL, (2, 900, 1), (1, 70, 20)).within("engine batches", "engine"),
 )
+PROJECTIONS = []
 
 
 class ScriptedReplay:
-    """Work takes less time the more it splits, and a rival's takes as long as one split."""
+    """Work takes less time the more it splits, and a rival's takes as long as one split.
+
+    A projection takes 1000 us.
+    """
 
     def __init__(self, work, calls=1):
+        PROJECTIONS.clear()
         with xsplit.trace() as records:
             work()
         self.us = 10 + 100 / max((max(record.splits()) for record in records), default=1)
+        if PROJECTIONS:
+            self.us = 1000 + self.us * bool(records)
 
     def microseconds(self):
         return self.us
@@ -59,8 +72,12 @@ def perf(monkeypatch, tmp_path):
         isolation: {"START_METHOD": "fork"},  # so that the child has these patches
         _timing: {"Replay": ScriptedReplay, "_MOST_LAYERS": 2, "_FEWEST_CALLS": 2},
         workload: {"_FEWEST_SLOTS": 256},
+        projection: {"_HIDDEN": 8, "linear": lambda *_: PROJECTIONS.append(1)},
+        random_shapes: {"ROUNDS": 0},
+        scaling: {"_DECODES": 2, "_DECODE_KEYS": 70, "_CHUNKS": (5,), "_BATCHES": (7,)}
+        | {"_LONG_KEYS": 200, "_NEW_BATCHES": 3},
         suite: {"SUITE": CASES},
-        survey: {"_floor": lambda w: ScriptedReplay(lambda: None)},
+        survey: {"_floor": lambda w, capture: ScriptedReplay(lambda: None)},
         rivals: {"RIVALS": [rival for rival in rivals.RIVALS if rival.name == "SDPA*"]},
         reports: {"RESULTS": tmp_path / "results"},
         model: {"Replay": ScriptedReplay, "LAYERS": 2, "HIDDEN": 32, "VOCABULARY": 64},
@@ -93,6 +110,42 @@ def test_one_forced_split_fails_the_regression_check(perf, baseline, capsys):
     assert perf("--only qwen3") == 0
     assert perf("--only qwen3 --num-splits 1") == 1
     assert "qwen3-b1-4k: xsplit takes 1.00x the floor, up from" in capsys.readouterr().out
+
+
+def test_the_projections_time_is_taken_off(baseline):
+    results = baseline["cases"]["engine-mix"]["results"]
+    assert list(results) == ["floor", "xsplit", "xsplit, pin"], "no unpaged rival serves engines"
+    assert 10 < results["xsplit"]["us"] < 110
+
+
+def test_a_survey_records_the_kernels_that_trace_saw(perf, tmp_path, monkeypatch):
+    record = trace.CallRecord
+    seen = ("tall", "merge")  # neither is the plan's
+    monkeypatch.setattr(trace, "CallRecord", lambda *a, **k: replace(record(*a, **k), kernels=seen))
+    assert perf("--only ragged") == 0
+    report = reports.read(tmp_path / "survey-card.json", "survey")
+    assert report["cases"]["ragged"]["results"]["xsplit"]["kernel"] == "tall + merge"
+
+
+def test_random_shapes_follow_their_seed(perf, tmp_path, monkeypatch):
+    monkeypatch.setattr(random_shapes, "ROUNDS", 1)
+    monkeypatch.setattr(random_shapes, "_log_uniform", lambda draw, low, high: low)
+    assert random_shapes.cases(1) == random_shapes.cases(1)
+    assert [c.shape for c in random_shapes.cases(1)] != [c.shape for c in random_shapes.cases(2)]
+    assert perf("--only any --seed 5") == 0
+    cases = reports.read(tmp_path / "survey-card.json", "survey")["cases"]
+    assert list(cases) == [case.name for case in random_shapes.cases(5)]
+
+
+def test_a_version_1_baseline_is_compared_where_it_can_be(baseline):
+    old = reports.read(ROOT / "tests" / "perf" / "survey-version-1.json", "survey")
+    report = copy.deepcopy(old) | {"version": 2}
+    report["cases"]["engine-mix"] = baseline["cases"]["engine-mix"]
+    result = report["cases"]["qwen3-b1-512"]["results"]["xsplit"]
+    result["kernel"] += " + merge"
+    assert old["version"] == 1 and not regression.slowdowns(report, old)
+    result["us"] *= 1.5
+    assert "qwen3-b1-512: xsplit takes" in regression.slowdowns(report, old)[0]
 
 
 def test_what_counts_as_a_regression(baseline):
@@ -169,6 +222,7 @@ def test_a_child_that_cannot_start_ends_the_run(perf, tmp_path):
         ("--only nothing", "matches no case"),
         ("--only (", "not a regular expression"),
         ("--only mla --update-baseline", "a whole run"),
+        ("--seed 1 --update-baseline", "a whole run"),
         ("--baseline LICENSE", "not a stored survey report"),
     ],
 )
@@ -180,7 +234,7 @@ def test_mistakes_get_a_message(line, message, perf, capsys):
 @pytest.mark.slow
 def test_reports_become_the_pages(perf, baseline, tmp_path):
     assert perf("model --contexts 128 1024 --batches 1 2") == 0
-    assert perf("studies --only split_counts short_sparse host_time cliffs") == 0
+    assert perf(f"studies --only {' '.join(studies.STUDIES.keys() - {'table_width'})}") == 0
     step = reports.read(tmp_path / "model-card-tuned.json", "model")["cases"][
         "batch 2, context 128"
     ]
@@ -197,8 +251,9 @@ def test_reports_become_the_pages(perf, baseline, tmp_path):
     assert main(["page", "--results", str(tmp_path), "--root", str(root)]) == 0
     text = (root / "docs" / "performance.md").read_text("utf-8")
     assert "slower than the best rival in: qwen3-b1-4k (0.50x)." in text and "No report" not in text
+    assert text.count("does not have this study") == 1 and "| 5, pin | " in text
     assert "Only one GPU has been timed." in text
-    assert "slower in 1 of the 5 cases" in (root / "README.md").read_text("utf-8")
+    assert "slower in 1 of the 6 cases" in (root / "README.md").read_text("utf-8")
     pictures = list(root.glob("docs/plots/*.png"))
     assert len(pictures) == 4 and all(f"(plots/{path.name})" in text for path in pictures)
 
