@@ -33,7 +33,7 @@ def _entries(request: Request, split: Split, step: tl.tensor, cfg: tl.constexpr)
 def locate(
     args: Args, request: Request, split: Split, step: tl.tensor, cfg: tl.constexpr
 ) -> tl.tuple:
-    """Both words of each slot, or the low word of each page id: a bad one need only stay inside."""
+    """The low and the high word of each slot or page id."""
     main, entries, end = _entries(request, split, step, cfg)
     if cfg.sparse:
         wide = tl.where(main, has(args, "main_indices_int64"), has(args, "extra_indices_int64"))
@@ -44,24 +44,24 @@ def locate(
         column = _divide(entries, args.page_magic, args.page_shift)
         # A flat table may end before the pages that a bad length asks for.
         columns = args.table_width - tl.where(given(args.page_indptr), request.main_start, 0)
-        live = (entries < end) & (column < columns.to(tl.int32))
-        words = tl.where(has(args, "block_table_int64"), 2, 1)
+        listed = (entries < end) & (column < columns.to(tl.int32))
+        wide = has(args, "block_table_int64")
+        words = tl.where(wide, 2, 1)
         table = args.block_table.to(tl.pointer_type(tl.int32)) + request.main_start * words
-        return (tl.load(table + column * words, live, 0),)
+        entry = table + column * words
+        return tl.load(entry, listed, -1), tl.load(entry + 1, listed & wide, 0)
 
 
 @triton.jit
 def _fetch_paged(
     args: Args,
-    request: Request,
     kv_head: tl.tensor,
     keys: tl.tensor,
     page: tl.tensor,
     live: tl.tensor,
     cfg: tl.constexpr,
 ) -> tl.tuple:
-    page += tl.where(given(args.block_table), 0, request.index)
-    page = tl.minimum(page.to(tl.uint32), (args.pages - 1).to(tl.uint32)).to(tl.int64)
+    page = page.to(tl.uint32).to(tl.int64)
     within = keys - _divide(keys, args.page_magic, args.page_shift) * args.page_size
     within = within.to(tl.uint32).to(tl.int64)
     size: tl.constexpr = 1 if cfg.fp8 else 2
@@ -105,7 +105,7 @@ def fetch(
     located: tl.tuple,
     cfg: tl.constexpr,
 ) -> tl.tuple:
-    """Keys, values, and which entries are keys that some row may see."""
+    """Keys, values, and which entries are keys inside the cache that some row may see."""
     main, entries, end = _entries(request, split, step, cfg)
     if cfg.sparse:
         slot, high = located
@@ -113,11 +113,14 @@ def fetch(
         live = (entries < end) & (high == 0) & (slot >= 0) & (slot < slots)
         return _fetch_listed(args, main, slot, live, cfg), (), live
     else:
-        live = (entries >= request.begin) & (entries < tl.where(args.pages > 0, end, 0))
+        page, high = located
+        page = tl.where(given(args.block_table), page, request.index)
+        live = (entries >= request.begin) & (entries < end)
+        live &= (high == 0) & (page.to(tl.uint32) < args.pages.to(tl.uint32))
         if cfg.tree:
             first_key = (split.main_first + step) * cfg.tile
             if first_key + cfg.tile > request.end - request.q_len:
                 allowed = draft_allows(args, request, rows, first_key, cfg)
                 live &= tl.max(allowed.to(tl.int32), 1) != 0
-        keys, values = _fetch_paged(args, request, rows.kv_head, entries, located[0], live, cfg)
+        keys, values = _fetch_paged(args, rows.kv_head, entries, page, live, cfg)
         return keys, values, live

@@ -31,7 +31,7 @@ def _merge_splits(
     cfg: tl.constexpr,
 ) -> tl.tuple:
     """The normalised output `[1, dims]` and base-2 lse `[1]`. Empty splits change no bit."""
-    top = tl.full([], NEG_INF, tl.float32)
+    running_max = tl.full([], NEG_INF, tl.float32)
     total = tl.zeros([cfg.ways], tl.float32)
     out = tl.zeros([cfg.dims], tl.float32)
     dims = first_dim + tl.arange(0, cfg.dims)[None, :]
@@ -43,14 +43,15 @@ def _merge_splits(
         partial_lse, partial_out = partial_of(args, token, head, number)
         lse = tl.load(partial_lse, live, NEG_INF)
         part = tl.load(partial_out[:, None] + dims, live[:, None] & (dims < args.value_dim), 0.0)
-        new_top = tl.maximum(top, tl.max(lse))
-        base = finite_or_zero(new_top)
-        decay, weight = tl.exp2(top - base), tl.exp2(lse - base)
+        new_max = tl.maximum(running_max, tl.max(lse))
+        base = finite_or_zero(new_max)
+        decay, weight = tl.exp2(running_max - base), tl.exp2(lse - base)
         total = total * decay + weight
         out = out * decay + tl.sum(tl.where(weight[:, None] == 0, 0.0, part * weight[:, None]), 0)
-        top = new_top
+        running_max = new_max
     row_total = tl.sum(total)
-    return out[None, :] * (1 / row_total), tl.zeros([1], tl.float32) + top + tl.log2(row_total)
+    row_lse = tl.zeros([1], tl.float32) + running_max + tl.log2(row_total)
+    return out[None, :] * (1 / row_total), row_lse
 
 
 @triton.jit

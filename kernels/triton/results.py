@@ -24,9 +24,9 @@ def partial_of(args: Args, token: tl.tensor, head: tl.tensor, number: tl.tensor)
 
 
 @triton.jit
-def finite_or_zero(top: tl.tensor) -> tl.tensor:
+def finite_or_zero(running_max: tl.tensor) -> tl.tensor:
     """What to subtract before exp2, so that a row with no key yet weighs 0 and not NaN."""
-    return tl.where(top == NEG_INF, 0.0, top)
+    return tl.where(running_max == NEG_INF, 0.0, running_max)
 
 
 @triton.jit
@@ -41,11 +41,11 @@ def finish(args: Args, rows: Rows, out: tl.tuple, lse: tl.tensor, first_dim: tl.
     sink = load_float(args, args.sinks, has(args, "sinks_float32"), head, has_sink)
     sink = tl.where(has_sink, sink, NEG_INF)
     v_scale = load_scale(args.v_scales, rows.kv_head * args.v_scale_stride)
-    top = finite_or_zero(tl.maximum(lse, sink * LOG2_E))
-    weight = tl.exp2(lse - top)
-    total = weight + tl.exp2(sink * LOG2_E - top)
+    # Only the difference is exponentiated, so a sink that is infinite in base 2 gives no NaN.
+    excess = sink * LOG2_E - lse
+    with_sink = tl.maximum(lse * LN_2, sink) + tl.log2(1 + tl.exp2(-tl.abs(excess))) * LN_2
     empty = lse == NEG_INF
-    factor = weight / total * (v_scale * args.v_scale)
+    factor = v_scale * args.v_scale * (1 / (1 + tl.exp2(excess)))
     offset = row_offset(
         args, rows, args.out_batch_stride, args.out_token_stride, args.out_head_stride
     )
@@ -63,6 +63,6 @@ def finish(args: Args, rows: Rows, out: tl.tuple, lse: tl.tensor, first_dim: tl.
         tl.store(target + dims, bits, live[:, None] & (dims < args.value_dim))
     tl.store(
         args.lse.to(tl.pointer_type(tl.float32)) + rows.token.to(tl.int64) * args.q_heads + head,
-        tl.where(empty, sink, (top + tl.log2(total)) * LN_2),
+        tl.where(empty, sink, with_sink),
         live & (first_dim == 0) & given(args.lse),
     )

@@ -73,14 +73,13 @@ def draft_allows(
 def visible(
     args: Args, request: Request, rows: Rows, first_key: tl.tensor, cfg: tl.constexpr
 ) -> tl.tensor:
-    """Which rows of a dense request see which keys of a tile."""
-    keys = (first_key + tl.arange(0, cfg.tile))[:, None]
+    """Which rows of a dense request see which of a tile's live keys."""
     if cfg.tree:
-        inside = (keys >= request.begin) & (keys < request.end)
-        return inside & draft_allows(args, request, rows, first_key, cfg)
+        return draft_allows(args, request, rows, first_key, cfg)
     else:
+        keys = (first_key + tl.arange(0, cfg.tile))[:, None]
         after = request.end - request.q_len + rows.query + 1
-        begin = tl.maximum(request.begin, tl.where(args.window > 0, after - args.window, 0))
+        begin = tl.where(args.window > 0, after - args.window, 0)
         end = tl.where(has(args, "causal"), after, request.end)
         return (keys >= begin[None, :]) & (keys < end[None, :])
 

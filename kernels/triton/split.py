@@ -12,11 +12,14 @@ from .results import finish, finite_or_zero, partial_of, record_of
 from .rows import load_bias, load_q, load_slopes, rows_of, soft_cap, visible
 from .schedule import Cut, Request, Split, cut_request, find_share, find_split, read_request
 
+# Weights are at most 1. Times this they fill float16's range, and small ones do not underflow.
+_FLOAT16_WEIGHT_SCALE = tl.constexpr(2.0**15)
+
 
 class Softmax(NamedTuple):
     """The running state of a block's rows."""
 
-    top: tl.tensor  # the largest logit
+    running_max: tl.tensor
     total: tl.tensor  # `[keys, rows]`: summing over keys only at the end spares tiles a barrier
     out: tl.tuple  # slabs `[SLAB, rows]`
 
@@ -46,30 +49,32 @@ def _values_in(keys: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _absorb(state: Softmax, logits: tl.tensor, values: tl.tuple) -> Softmax:
+def _absorb(state: Softmax, logits: tl.tensor, values: tl.tuple, cfg: tl.constexpr) -> Softmax:
     """A tile that a row cannot see changes none of that row's bits."""
-    top = tl.maximum(state.top, tl.max(logits, 0))
-    base = finite_or_zero(top)
-    decay = tl.exp2(state.top - base)[None, :]
+    running_max = tl.maximum(state.running_max, tl.max(logits, 0))
+    base = finite_or_zero(running_max)
+    decay = tl.exp2(state.running_max - base)[None, :]
     weights = tl.exp2(logits - base[None, :])
-    rounded = narrow(weights, values[0].dtype)
+    rounded = narrow(weights if cfg.bfloat16 else weights * _FLOAT16_WEIGHT_SCALE, values[0].dtype)
     out = ()
     for slab in tl.static_range(len(state.out)):
         out += (dot(values[slab], rounded, state.out[slab] * decay),)
-    return Softmax(top, state.total * decay + weights, out)
+    return Softmax(running_max, state.total * decay + weights, out)
 
 
 @triton.jit
 def _normalise(state: Softmax, cfg: tl.constexpr) -> tl.tuple:
     total = tl.sum(state.total, 0)
     inverse = (1 / tl.where(total == 0, 1.0, total))[None, :]
+    if not cfg.bfloat16:
+        inverse *= 1 / _FLOAT16_WEIGHT_SCALE
     out = ()
     for slab in tl.static_range(0, len(state.out), 2 if cfg.fp8 else 1):
         part = tl.trans(state.out[slab] * inverse)
         if cfg.fp8:
             part = tl.interleave(part, tl.trans(state.out[slab + 1] * inverse))
         out += (part,)
-    return out, state.top + tl.log2(total)
+    return out, state.running_max + tl.log2(total)
 
 
 @triton.jit
@@ -97,10 +102,9 @@ def _attend(args: Args, request: Request, split: Split, rows: Rows, cfg: tl.cons
         if not lag:
             keys, values, live = fetch(args, request, rows, split, step, located, cfg)
         first_key = (split.main_first + step - lag) * cfg.tile
-        if cfg.sparse:
-            seen = live[:, None]
-        else:
-            seen = visible(args, request, rows, first_key, cfg) & (step >= lag)
+        seen = live[:, None]
+        if not cfg.sparse:
+            seen &= visible(args, request, rows, first_key, cfg)
         if cfg.biased:
             # Read after the products, the bias would pull the softmax into a load's layout.
             bias = load_bias(args, request, rows, slopes, first_key, cfg)
@@ -111,7 +115,7 @@ def _attend(args: Args, request: Request, split: Split, rows: Rows, cfg: tl.cons
             logits = soft_cap(args, logits)
         if cfg.biased:
             logits += bias
-        state = _absorb(state, tl.where(seen, logits, NEG_INF), values)
+        state = _absorb(state, tl.where(seen, logits, NEG_INF), values, cfg)
         if lag:
             keys, values, live = fetch(args, request, rows, split, step, located, cfg)
         located = locate(args, request, split, step + 1, cfg)

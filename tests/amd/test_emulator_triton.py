@@ -40,6 +40,23 @@ def test_gate_case(emulate, no_jit, target, case):
     assert driver.launched or "capacity" in case.name
 
 
+@every_target
+@pytest.mark.parametrize(
+    "case", gate_cases("triton", "/extreme/(?!.*(float8|tiny)).*-(g5|h5)$", 5500, needs_gpu=True)
+)
+def test_extreme_case(emulate, no_jit, unchecked, target, case):
+    driver = emulate(target)
+    case.run(TRITON)
+    assert driver.launched
+
+
+@every_target
+def test_tiny_weights(emulate, no_jit, target):
+    (case,) = gate_cases("triton", "/tiny-weights-float16-d64-g5$", 40000)
+    emulate(target)
+    assert case.values[0].run(TRITON) > 0
+
+
 @pytest.mark.parametrize(("target", "variant"), split_variants("triton"))
 def test_every_variant_splits_and_matches_the_reference(emulate, no_jit, target, variant):
     check_variant(emulate(target), variant)
