@@ -12,7 +12,6 @@ from emulator.cases import CPU, check_variant, every_target, gate_cases, split_v
 import xsplit
 from xsplit._cli import main
 from xsplit._gate import Dense, Mla, Sparse, Subject, assert_close, assert_same_bits
-from xsplit._runtime import call as _call
 from xsplit._spec.formats import FP8_DTYPES, HALF_DTYPES
 from xsplit._spec.targets import TARGETS
 from xsplit._spec.variants import variants
@@ -25,6 +24,8 @@ HIP = Subject("hip", CPU)
 THREE_MODES = replace(
     HIP, settings=({"policy": "tuned"}, {"policy": "per_token"}, {"policy": "pin", "num_splits": 3})
 )
+# The kernels have two heights, and the long cases take seconds each.
+EXTREMES = r"/extreme/(?!.*-(g(16|60|120)|h(16|27))$)(?!tiny-weights.*(d128|d256|h5))"
 HUGE = 2**31 - 1
 
 
@@ -46,6 +47,14 @@ def test_random_case(emulate, target, case):
 @every_target
 @pytest.mark.parametrize("case", gate_cases("hip", "/invariance/(?!.*-h(64|128))", 40000))
 def test_invariance(emulate, target, case):
+    driver = emulate(target)
+    case.run(HIP)
+    assert driver.launched
+
+
+@every_target
+@pytest.mark.parametrize("case", gate_cases("hip", EXTREMES, 40000, needs_gpu=True))
+def test_extreme_case(emulate, unchecked, target, case):
     driver = emulate(target)
     case.run(HIP)
     assert driver.launched
@@ -121,6 +130,23 @@ def test_the_main_loop_loads_16_bytes_a_lane_ahead_of_their_use(emulate, target,
 
 
 @every_target
+@pytest.mark.parametrize(
+    "family",
+    [
+        "mla_bfloat16_d576",
+        "mla_float16_d576",
+        "sparse_bfloat16_d512",
+        "sparse_v4_d512",
+        "sparse_v32_d576",
+    ],
+)
+def test_the_arithmetic_of_64_rows_stays_within_its_budget(emulate, target, family):
+    variant = next(v for v in variants(TARGETS[target], "hip") if v.name == f"{family}_r64")
+    loop = costs.main_loop(emulate(target), variant, "e4m3fnuz" if target == "gfx942" else "e4m3fn")
+    assert costs.vector_load(loop, target) <= (0.85 if "float16" in family else 1.6)
+
+
+@every_target
 def test_the_manuals_table_is_current(emulate, target):
     driver, page = emulate(target), costs.PAGE.read_text()
     if costs.built_with(target) not in page:
@@ -173,12 +199,6 @@ def _with(tensor, index, value):
     changed = tensor.clone()
     changed[index] = value
     return changed
-
-
-@pytest.fixture
-def unchecked(monkeypatch):
-    """As on a GPU, where values go unchecked. The emulator faults on an access out of bounds."""
-    monkeypatch.setattr(_call, "check_values", lambda problem, given: None)
 
 
 @every_target

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from xsplit._gate import Dense, Mla, Sparse, Subject, all_cases, assert_close
-from xsplit._runtime import wheels as _wheels
+from xsplit._runtime import wheels
 from xsplit._spec.targets import NAMED_DEVICES, TARGETS
 from xsplit._spec.variants import variants
 
@@ -25,14 +25,15 @@ def gpu(target, cus=None):
     return replace(facts, sm_count=cus or facts.sm_count)
 
 
-def gate_cases(backend, pattern, most_keys):
+def gate_cases(backend, pattern, most_keys, needs_gpu=False):
+    """With `needs_gpu`, also the cases that only the `unchecked` fixture lets run on a CPU."""
     subject = Subject(backend, CPU)
     return [
         pytest.param(case, id=case.name)
         for case in all_cases()
         if re.search(pattern, case.name)
         and case.size <= most_keys
-        and not case.skip_reason(subject)
+        and (needs_gpu or not case.skip_reason(subject))
     ]
 
 
@@ -67,7 +68,7 @@ def check_variant(driver, variant):
     """Holds it to the reference, on a long request and a short one."""
     call = spec_for(variant, (555, 9)).build(CPU)
     result, record = Subject(variant.backend, CPU).launch(call, num_splits=3)
-    wheel = _wheels.find(driver.facts.arch, variant.backend)
+    wheel = wheels.find(driver.facts.arch, variant.backend)
     assert driver.launched[0] is wheel.load(driver, variant.backend, variant.name).handle
     assert record.splits()[0] == 3
     assert_close(result, call.reference(), call.tolerance)

@@ -11,9 +11,8 @@ from itertools import groupby
 import pytest
 
 from xsplit._gate import Sparse, Subject
-from xsplit._runtime import call as _call
-from xsplit._runtime import dispatch as _dispatch
-from xsplit._runtime import wheels as _wheels
+from xsplit._runtime import dispatch, wheels
+from xsplit._runtime.call import forget_signatures
 from xsplit._spec.targets import KIB, TARGETS
 from xsplit._spec.variants import variants
 from xsplit._spec.variants.native_keys import FORMATS
@@ -35,7 +34,7 @@ _HEADER = ("Family", "Rows", "Registers", "LDS, KiB", "Blocks a CU", "Instructio
 def main_loop(emulated, variant, fp8="e4m3fn"):
     """The wave instructions that each further KiB of cache costs, by their text.
 
-    The queries are zero, so the softmax's top settles at once, as it soon does on real data.
+    The data are random, so the count includes the rescaling that a running max needs.
     """
     counts = []
     for keys in (_KEYS, 2 * _KEYS):
@@ -44,7 +43,6 @@ def main_loop(emulated, variant, fp8="e4m3fn"):
             formats = spec.fp8 if spec.format == "plain" else (fp8, fp8)
             spec = replace(spec, extra=None, skipped=0.0, fp8=formats)
         call = spec.build(CPU)
-        call["q"].zero_()
         Subject("hip", CPU).launch(call, num_splits=1)
         program = emulated.launched[-1]
         counts.append(program.executions)
@@ -64,7 +62,7 @@ def vector_load(loop, target):
 
 def _row(emulated, variant, fp8):
     target = emulated.facts.arch
-    used = _wheels.find(target, "hip").manifest.kernels["hip"][variant.name].resources
+    used = wheels.find(target, "hip").manifest.kernels["hip"][variant.name].resources
     loop = main_loop(emulated, variant, fp8)
     return (
         *(variant.rows, used.registers, round(used.static_shared_bytes / KIB)),
@@ -93,8 +91,8 @@ def table(emulated):
 
 
 def _measured(target):
-    _call.forget_signatures()
-    for cached in (_dispatch.backend_on, _dispatch.choose):
+    forget_signatures()
+    for cached in (dispatch.backend_on, dispatch.choose):
         cached.cache_clear()
     with pytest.MonkeyPatch.context() as patch:
         return table(driver.install(patch, kernel_folder(TARGETS[target]), gpu(target, FEW_CUS)))

@@ -3,8 +3,7 @@
 from functools import cache
 
 from xsplit._problem.checks.tensors import span_bytes
-from xsplit._runtime import drivers as _drivers
-from xsplit._runtime import wheels as _wheels
+from xsplit._runtime import drivers, wheels
 from xsplit._runtime.backends.native import NativeBackend
 from xsplit._runtime.backends.triton import TritonBackend
 
@@ -69,10 +68,10 @@ class EmulatedDriver:
 
 def install(monkeypatch, folder, facts):
     """Makes the CPU a GPU with these facts, whose wheel is unpacked in `folder`."""
-    monkeypatch.setattr(_wheels, "_stand_ins", {})
-    driver = EmulatedDriver(facts, _wheels.stand_in(folder).target)
-    monkeypatch.setattr(_drivers, "facts_for", lambda device: facts)
-    monkeypatch.setattr(_drivers, "driver_for", lambda device: driver)
+    monkeypatch.setattr(wheels, "_stand_ins", {})
+    driver = EmulatedDriver(facts, wheels.stand_in(folder).target)
+    monkeypatch.setattr(drivers, "facts_for", lambda device: facts)
+    monkeypatch.setattr(drivers, "driver_for", lambda device: driver)
     for backend in (NativeBackend, TritonBackend):
         monkeypatch.setattr(backend, "prepare", driver.watching(backend.prepare))
     return driver

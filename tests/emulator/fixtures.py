@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 
+from xsplit._runtime import call
 from xsplit_build import MissingCompilerError, hip_toolchain
 
 from . import driver
@@ -30,6 +31,12 @@ def unpacked_wheel(built_wheels, tmp_path_factory):
         return folder / f"xsplit_{target}"
 
     return unpack
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """As on a GPU, where values go unchecked. The emulator faults on an access out of bounds."""
+    monkeypatch.setattr(call, "check_values", lambda problem, given: None)
 
 
 @pytest.fixture

@@ -10,13 +10,13 @@ DEVICE u32 input(int shift = 0) {
 DEVICE void output(u32 value) { store(arguments().out + 4 * thread_id(), value); }
 
 // Goes through LDS whatever the compiler can prove.
-template <int kWords = XSPLIT_THREADS>
+template <int kWords = kThreads>
 DEVICE auto& word(u32 index) {
   static SHARED u32 words[kWords];
   return ((volatile __attribute__((address_space(3))) u32*)words)[index];
 }
 
-DEVICE u32 opposite() { return XSPLIT_THREADS - 1 - thread_id(); }
+DEVICE u32 opposite() { return kThreads - 1 - thread_id(); }
 
 DEVICE void reverse() {
   word(thread_id()) = input();
@@ -37,7 +37,7 @@ DEVICE void read_before_the_start() { output(input(-1)); }
 
 DEVICE void write_to_an_input() { store(arguments().q, 1); }
 
-DEVICE void read_past_lds() { output(word(thread_id() + XSPLIT_THREADS)); }
+DEVICE void read_past_lds() { output(word(thread_id() + kThreads)); }
 
 DEVICE void read_unwritten_lds() {
   if (thread_id() != 77) word(thread_id()) = input();

@@ -3,29 +3,27 @@
 // A block holds up to kRows rows of one KV head. Its waves take turns at the tiles, each with a
 // stage and a softmax of its own, so the main loop has no barrier. While a wave works on one tile,
 // its next is on the way to registers. The waves are merged once for each split, through LDS.
-#include "hip/isa/fp8.h"
+#include "hip/decode/config.h"
 #include "hip/shared/paging.h"
 #include "hip/shared/scoring.h"
 #include "hip/shared/softmax.h"
 #include "hip/shared/split_results.h"
 
-namespace {
+namespace decode {
 
-constexpr Element kCache = Element::XSPLIT_CACHE;
-constexpr int kDims = XSPLIT_DIMS;
-constexpr int kElementBytes = is_fp8(kCache) ? 1 : 2;
 constexpr int kLoads = kDims * kElementBytes / kLoadBytes;  // of one key
 constexpr int kRound = kWaves * kTile;                      // keys from a wave's tile to its next
-static_assert(kDims % 64 == 0 && kDims * kElementBytes <= kZeroBytes);
 
-using Output = OutputTile<kDims>;
+using Output = OutputTile<kQuery, kDims>;
+using Options = RowOptions<kQuery, kRowGroups>;
+using WaveSoftmax = Softmax<kQuery, kRowGroups>;
 
 struct WaveShared {
   union {
     Stage<kDims> stage;      // the keys, and then the values
     float4 outputs[16][17];  // one span of one row group, padded
   };
-  float tops[16], sums[16];
+  float maxes[16], sums[16];
 };
 
 // The keys or the values of a tile, on their way from the cache.
@@ -81,16 +79,16 @@ class Locator {
         table_(args, request, split),
         plane_(own_plane(args, kv_head)),
         first_draft_(args.draft_mask ? request.first_draft() : __INT_MAX__),
-        entry_(table_.look_up(first_key + sought_key())) {}
+        lookup_(table_.look_up(first_key + sought_key())) {}
 
   DEVICE void move_to(int first_key) {
-    Place place = table_.checked(entry_);
+    Place place = table_.checked(lookup_);
     if (__builtin_expect(first_key + kTile > first_draft_, false)) {
       place.present &= !is_unused_draft(arguments(), request_, opaque(first_key + sought_key()));
     }
     found = plane_.at(place);
     presence = {ballot(place.present)};
-    entry_ = table_.look_up(first_key + kRound + sought_key());
+    lookup_ = table_.look_up(first_key + kRound + sought_key());
     keep_order();
   }
 
@@ -99,11 +97,11 @@ class Locator {
   PageTable table_;
   Plane plane_;
   int first_draft_;
-  Place entry_;
+  PageTable::Lookup lookup_;
 };
 
 DEVICE void mask_and_bias(const Args& args, const Request& request, const RowTile& rows,
-                          const RowOptions& options, int first_key, Scores& scores) {
+                          const Options& options, int first_key, Scores<kRowGroups>& scores) {
   if (args.draft_mask) return options.hide_by_tree(args, request, scores, first_key);
   if (args.bias_extent) options.add_bias(args, request, rows, scores, first_key);
   options.hide_by_distance(args, scores, first_key);
@@ -111,15 +109,15 @@ DEVICE void mask_and_bias(const Args& args, const Request& request, const RowTil
 
 // One wave's share of a split.
 DEVICE void attend(const Args& args, const Request& request, const Split& split,
-                   const RowTile& rows, Stage<kDims>& stage, Softmax& softmax, Output& output) {
+                   const RowTile& rows, Stage<kDims>& stage, WaveSoftmax& softmax, Output& output) {
   // A tile's wave depends on its position alone, so that hidden tiles do not move the others.
   int first_key = (split.first_tile + (wave_id() - split.first_tile) % kWaves) * kTile;
   const int end = (split.first_tile + split.main_tiles) * kTile;
   if (first_key >= end) return;
 
   Locator locator(args, request, split, rows.kv_head, first_key);
-  QueryTile<kDims> queries;
-  RowOptions options;
+  QueryTile<kQuery, kDims> queries;
+  Options options;
   UNROLL for (int n = 0; n < kRowGroups; ++n) {
     const Row row = rows.row(args, request, own_row(n));
     queries.load(n, row.query(args));
@@ -141,7 +139,7 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
     keys.land(stage);
     keys.start(locator.found, kKeyPlane);
 
-    Scores scores;
+    Scores<kRowGroups> scores;
     queries.multiply_keys(stage, scores);
     scale_scores(scores, scale);
     if (softcap != 0) cap_scores(scores, softcap);
@@ -150,8 +148,8 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
       mask_and_bias(arguments(), request, rows, options, first_key, scores);
       hide_absent(scores, presence);
     }
-    Weights weights;
-    softmax.weigh(scores, output, weights);
+    Weights<kRowGroups> weights;
+    softmax.weigh(scores, weights, [&](int n, float factor) { output.rescale(n, factor); });
 
     values.land(stage);
     values.start(locator.found, kValuePlane);
@@ -161,8 +159,8 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
 
 // Sixteen threads finish each row of a row group, one column of a span each.
 DEVICE void merge_waves(const Args& args, const Request& request, const Split& split,
-                        const RowTile& rows, int n, const Softmax& softmax, const Output& output,
-                        WaveShared (&shared)[kWaves]) {
+                        const RowTile& rows, int n, const WaveSoftmax& softmax,
+                        const Output& output, WaveShared (&shared)[kWaves]) {
   WaveShared& own = shared[wave_id()];
   const auto share_span = [&](int span) {
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -171,20 +169,20 @@ DEVICE void merge_waves(const Args& args, const Request& request, const Split& s
     sync_block();
   };
   sync_wave();
-  own.tops[own_row(0)] = softmax.top(n);
+  own.maxes[own_row(0)] = softmax.running_max(n);
   own.sums[own_row(0)] = softmax.sum(n);
   share_span(0);
 
   const u32 thread = opaque(thread_id());
   const int r = thread / 16, column = thread % 16;
   const bool live = 16 * n + r < rows.live_rows;
-  float top = kLowest, sum = 0, weights[kWaves];
-  UNROLL for (const WaveShared& wave : shared) top = max(top, wave.tops[r]);
+  float largest = kLowest, sum = 0, weights[kWaves];
+  UNROLL for (const WaveShared& wave : shared) largest = max(largest, wave.maxes[r]);
   UNROLL for (int w = 0; w < kWaves; ++w) {
-    weights[w] = fast_exp2(shared[w].tops[r] - top);
+    weights[w] = fast_exp2(shared[w].maxes[r] - largest);
     sum = fma(shared[w].sums[r], weights[w], sum);
   }
-  const Normaliser normaliser(top, sum);
+  const Normaliser normaliser(largest, sum);
   const RowWriter writer = writer_for(args, split, rows.row(args, request, 16 * n + r),
                                       rows.kv_head, normaliser.lse2, live && column == 0);
   UNROLL for (int span = 0; span < Output::kSpans; ++span) {
@@ -193,25 +191,23 @@ DEVICE void merge_waves(const Args& args, const Request& request, const Split& s
     UNROLL for (int w = 0; w < kWaves; ++w) {
       out = add_scaled(out, shared[w].outputs[r][column], weights[w]);
     }
-    out *= normaliser.factor * kShortfall<kCache>;
+    out *= normaliser.factor * (kShortfall<kCache> / kWeightScale<kQuery>);
     const int dim = 64 * span + 4 * column;
     if (live) split.whole() ? writer.store_final<kQuery>(dim, out) : writer.store_partial(dim, out);
     sync_block();
   }
 }
 
-}  // namespace
-
 KERNEL {
   SHARED WaveShared shared[kWaves];
-  Schedule<kSparse> schedule(arguments());
+  Schedule</*kSparse=*/false> schedule(arguments());
   Request request;
   Split split;
   while (schedule.next(arguments(), request, split)) {
     const RowTile rows(arguments(), request);
     if (rows.live_rows <= 0) continue;
     record_splits(arguments(), schedule, request, split);
-    Softmax softmax;
+    WaveSoftmax softmax;
     Output output;
     attend(arguments(), request, split, rows, shared[wave_id()].stage, softmax, output);
     const Args& args = arguments();
@@ -222,3 +218,5 @@ KERNEL {
     }
   }
 }
+
+}  // namespace decode

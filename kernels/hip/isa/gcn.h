@@ -2,6 +2,7 @@
 #pragma once
 
 #include "args.h"
+#include "common/config.h"
 
 #if defined(__gfx950__)
 constexpr bool kGfx950 = true;
@@ -15,9 +16,9 @@ constexpr bool kGfx950 = false;
 #define SHARED __attribute__((shared))
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("nounroll")
-#define KERNEL                                                                                   \
-  extern "C" __attribute__((global, amdgpu_flat_work_group_size(XSPLIT_THREADS, XSPLIT_THREADS), \
-                            amdgpu_waves_per_eu(XSPLIT_BLOCKS_PER_SM))) void                     \
+#define KERNEL                                                                       \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(kThreads, kThreads), \
+                            amdgpu_waves_per_eu(kBlocksPerSm))) void                 \
   xsplit_kernel(const Args)
 
 using u8 = unsigned char;
@@ -27,6 +28,8 @@ using u64 = unsigned long long;
 using i64 = long long;
 template <class T, int kLength>
 using Vector = T __attribute__((ext_vector_type(kLength)));
+template <bool kFirst, class First, class Second>
+using Conditional = __type_pack_element<!kFirst, First, Second>;
 using u32x2 = Vector<u32, 2>;
 using u32x4 = Vector<u32, 4>;
 using int2 = Vector<int, 2>;
@@ -35,7 +38,7 @@ using float4 = Vector<float, 4>;
 using half2 = Vector<_Float16, 2>;
 
 constexpr int kLanes = 64;
-constexpr int kWaves = XSPLIT_THREADS / kLanes;
+constexpr int kWaves = kThreads / kLanes;
 static_assert(kWaves == 4, "one wave on each SIMD makes waves per SIMD equal blocks per CU");
 
 constexpr float kInfinity = __builtin_inff(), kLowest = -__FLT_MAX__;
@@ -55,6 +58,10 @@ template <class T>
 DEVICE T max(T a, T b) {
   return __builtin_elementwise_max(a, b);
 }
+
+// Unlike the builtins above, whose meaning for floats depends on the release, these skip a NaN.
+DEVICE float min(float a, float b) { return __builtin_fminf(a, b); }
+DEVICE float max(float a, float b) { return __builtin_fmaxf(a, b); }
 
 DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }

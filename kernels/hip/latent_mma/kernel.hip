@@ -1,25 +1,14 @@
 // The split kernel of `mla_decode` and `sparse_decode`.
 //
 // A block holds up to kRows rows. Each wave takes a quarter of the dims of every key, and uses the
-// one copy in its stage as both keys and values. The waves add up their partial scores through LDS,
-// with one barrier a tile. While they work on one tile, the next are on the way to registers.
+// one copy in its stage as both keys and values. Between the two products the waves exchange scores
+// and weights through LDS. While they work on one tile, the next are on the way to registers.
+#include "hip/latent_mma/exchange.h"
 #include "hip/latent_mma/keys.h"
 #include "hip/shared/scoring.h"
-#include "hip/shared/softmax.h"
 #include "hip/shared/split_results.h"
 
-namespace {
-
-using Output = OutputTile<kSliceDims>;
-using PartialScores = float4[kWaves][kRowGroups * kKeyGroups][kLanes];
-
-struct Shared {
-  SliceStage stages[kWaves];
-  PartialScores partial_scores[2];  // a wave may write the next while another still reads the last
-};
-
-// Tiles on their way at once. A packed tile of 16 keys alone is too few bytes to cover the latency.
-constexpr int kAhead = kFormat != Format::kPlain && kTile == 16 ? 2 : 1;
+namespace latent_mma {
 
 // A wave's slice of a tile, on its way from the cache.
 class InFlight {
@@ -47,33 +36,19 @@ class InFlight {
   Slice slices_[kKeyGroups];
 };
 
-// Every wave adds in the same order, so all of them get the same weights.
-DEVICE void add_up_waves(Scores& scores, PartialScores& partial) {
-  UNROLL for (int i = 0; i < kRowGroups * kKeyGroups; ++i) {
-    partial[wave_id()][i][lane_id()] = scores[i / kKeyGroups][i % kKeyGroups];
-  }
-  sync_block();
-  UNROLL for (int i = 0; i < kRowGroups * kKeyGroups; ++i) {
-    float4 sum = partial[0][i][lane_id()];
-    UNROLL for (int w = 1; w < kWaves; ++w) sum += partial[w][i][lane_id()];
-    scores[i / kKeyGroups][i % kKeyGroups] = sum;
-  }
-}
-
 DEVICE void attend(const Args& args, const Request& request, const Split& split,
-                   const RowTile& rows, Shared& shared, int& turn, Softmax& softmax,
+                   const RowTile& rows, SliceStage& stage, Exchange& exchange, WaveSoftmax& softmax,
                    Output& output) {
-  SliceStage& stage = shared.stages[wave_id()];
   LatentKeys keys(args, request, split);
-  QueryTile<kSliceDims + kTailDims> queries;
-  RowOptions options;
+  QueryTile<kQuery, kSliceDims + kTailDims> queries;
   UNROLL for (int n = 0; n < kRowGroups; ++n) {
-    const Row row = rows.row(args, request, own_row(n));
-    const char* query = row.query(args);
+    const char* query = rows.row(args, request, own_row(n)).query(args);
     queries.load(n, query + 2 * kSliceDims * wave_id(),
                  query + 2 * (kValueDims + kTailDims * wave_id()));
-    if constexpr (!kSparse) options.load(args, request, n, row);
   }
+  RowOptions<kQuery, 1> options;
+  if constexpr (!kSparse)
+    options.load(args, request, 0, rows.row(args, request, own_row(softmax_group())));
   const PlainKeys plain(args, request);
   const float scale = args.scale * kLog2e;
   const int flags = args.flags;
@@ -88,17 +63,18 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
       // Leaving the loop here would lose the compiler its count of the loads in flight.
       if (kAhead > 1 && step >= split.tiles()) continue;
 
-      Scores scores;
-      queries.multiply_keys(stage, scores);
-      add_up_waves(scores, shared.partial_scores[turn ^= 1]);
+      Scores<kRowGroups> partial_scores;
+      queries.multiply_keys(stage, partial_scores);
+      Scores<1> scores;
+      exchange.add_up(partial_scores, scores);
       scale_scores(scores, scale);
       const int first_key = (split.first_tile + step) * kTile;
       if (__builtin_expect(!kSparse && !plain.hold(first_key), false)) {
         options.hide_by_distance(arguments(), scores, first_key);
       }
       if (__builtin_expect(!presence.all(), false)) hide_absent(scores, presence);
-      Weights weights;
-      softmax.weigh(scores, output, weights);
+      Weights<kRowGroups> weights;
+      exchange.weigh(softmax, scores, output, weights);
       output.add(stage, weights);
       ++step;
     }
@@ -106,15 +82,15 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
 }
 
 DEVICE void write_rows(const Args& args, const Request& request, const Split& split,
-                       const RowTile& rows, int n, const Softmax& softmax, const Output& output) {
-  const Normaliser normaliser(softmax.top(n), softmax.sum(n));
+                       const RowTile& rows, int n, const Totals& totals, const Output& output) {
+  const Normaliser normaliser(totals.maxes[n], totals.sums[n]);
   if (own_row(n) >= rows.live_rows) return;
   const RowWriter writer = writer_for(args, split, rows.row(args, request, opaque(own_row(n))), 0,
                                       normaliser.lse2, thread_id() < 16);
   const auto for_each_column = [&](auto write) {
     UNROLL for (int i = 0; i < 4 * Output::kSpans; ++i) {
       write(kSliceDims * wave_id() + i / 4 * 64 + Output::column_dim(i % 4),
-            output.column(n, i / 4, i % 4) * normaliser.factor);
+            output.column(n, i / 4, i % 4) * (normaliser.factor / kWeightScale<kQuery>));
     }
   };
   if (split.whole()) {
@@ -124,24 +100,26 @@ DEVICE void write_rows(const Args& args, const Request& request, const Split& sp
   }
 }
 
-}  // namespace
-
 KERNEL {
-  SHARED Shared shared;
+  SHARED SliceStage stages[kWaves];
+  SHARED Exchange::Shared exchanged;
+  Exchange exchange(exchanged);
   Schedule<kSparse> schedule(arguments());
   Request request;
   Split split;
-  int turn = 0;
   while (schedule.next(arguments(), request, split)) {
     const RowTile rows(arguments(), request);
     if (rows.live_rows <= 0) continue;
     record_splits(arguments(), schedule, request, split);
-    Softmax softmax;
+    WaveSoftmax softmax;
     Output output;
-    attend(arguments(), request, split, rows, shared, turn, softmax, output);
+    attend(arguments(), request, split, rows, stages[wave_id()], exchange, softmax, output);
+    const Totals totals = exchange.totals(softmax);
     const Args& args = arguments();
     UNROLL for (int n = 0; n < kRowGroups; ++n) {
-      write_rows(args, request, split, rows, n, softmax, output);
+      write_rows(args, request, split, rows, n, totals, output);
     }
   }
 }
+
+}  // namespace latent_mma

@@ -2,18 +2,11 @@
 #pragma once
 
 #include "hip/isa/fp8.h"
+#include "hip/latent_mma/config.h"
 #include "hip/shared/paging.h"
-#include "hip/shared/tiles.h"
 
-constexpr Format kFormat = Format::XSPLIT_FORMAT;
-constexpr int kKeyDims = XSPLIT_DIMS;
-constexpr int kValueDims = 512;
-static_assert(kFormat == Format::kPlain || (kSparse && kQuery == Element::kBfloat16));
-static_assert(2 * kKeyDims <= kZeroBytes);
+namespace latent_mma {
 
-// A wave's slice is a quarter of the value dims, and a quarter of the dims that only keys have.
-constexpr int kSliceDims = kValueDims / kWaves;
-constexpr int kTailDims = (kKeyDims - kValueDims) / kWaves;
 using SliceStage = Stage<kSliceDims + kTailDims>;
 
 constexpr int kV4RecordBytes = kRecordOf<Format::kV4>.record_bytes;
@@ -45,12 +38,12 @@ class PagedKeys {
       : table_(args, request, split),
         plane_(own_plane(args, false)),
         key_(split.first_tile * kTile + sought_key()),
-        entry_(table_.look_up(key_)) {}
+        lookup_(table_.look_up(key_)) {}
 
   DEVICE const char* next(Presence& presence) {
-    const Place place = table_.checked(entry_);
+    const Place place = table_.checked(lookup_);
     presence = {ballot(place.present)};
-    entry_ = table_.look_up(key_ += kTile);
+    lookup_ = table_.look_up(key_ += kTile);
     return plane_.at(place);
   }
 
@@ -58,7 +51,7 @@ class PagedKeys {
   PageTable table_;
   Plane plane_;
   int key_;
-  Place entry_;
+  PageTable::Lookup lookup_;
 };
 
 // The tiles of the main list, and then those of the extra one.
@@ -78,20 +71,14 @@ class ListedKeys {
       const Args& args = arguments();
       plane_ = own_plane(args, true), paging_ = Paging::of(args, true);
     }
-    const auto [slot, high, listed] = entry_;
-    const bool present = listed && high == 0 && slot < paging_.pages * paging_.size;
+    const u32 slot = entry_.low;
+    const bool present = listed_ && entry_.below(paging_.pages * paging_.size);
     presence = {ballot(present)};
     look_up();
     return plane_.at({paging_.page_of(slot), paging_.within(slot), present});
   }
 
  private:
-  // An int32 or int64. Nothing waits for its load until it is read.
-  struct Entry {
-    u32 low, high;
-    bool listed;
-  };
-
   DEVICE void open_list(const Args& args, bool extra) {
     const int first = kTile * (extra ? split_.first_extra_tile : split_.first_tile);
     const int tiles = extra ? split_.extra_tiles : split_.main_tiles;
@@ -103,10 +90,8 @@ class ListedKeys {
 
   DEVICE void look_up() {
     if (__builtin_expect(tile_ == split_.main_tiles, false)) open_list(arguments(), true);
-    const char* entry = index_address(list_, sought_key(), int64_);
-    const bool listed = sought_key() < left_;
-    entry_ = {load<u32>(or_zeros(listed, entry)), load<u32>(or_zeros(listed && int64_, entry + 4)),
-              listed};
+    listed_ = sought_key() < left_;
+    entry_ = Entry::start(index_address(list_, sought_key(), int64_), listed_, int64_);
     list_ = index_address(list_, kTile, int64_);
     left_ -= kTile;
   }
@@ -119,13 +104,10 @@ class ListedKeys {
   bool int64_;
   int tile_ = 0, left_;
   Entry entry_;
+  bool listed_;
 };
 
-#if XSPLIT_SPARSE
-using LatentKeys = ListedKeys;
-#else
-using LatentKeys = PagedKeys;
-#endif
+using LatentKeys = Conditional<kSparse, ListedKeys, PagedKeys>;
 
 // A wave's slice of one key group, on its way from the cache.
 class Slice {
@@ -189,3 +171,5 @@ class Slice {
   u32x2 tail_;
   u32 scales_;
 };
+
+}  // namespace latent_mma

@@ -1,21 +1,21 @@
 // Merges the splits of every row, for all three operators.
 //
-// A column is four dims of one head. `merge_ways` lanes share a column's splits, each keeps a
-// running softmax over its own, and shuffles join them. No barrier, counter or clean scratch.
+// A column is four dims of one head. `merge_ways` lanes share a column's splits, each keeps an
+// online softmax over its own, and shuffles join them. No barrier, counter or clean scratch.
 #include "hip/shared/results.h"
 
-namespace {
+namespace merge {
 
 // Splits that a lane has in flight.
 constexpr int kBatch = 8;
 
 struct State {
-  float top = kLowest, sum = 0;
+  float running_max = kLowest, sum = 0;
   float4 out = 0;
 
-  DEVICE void rebase(float new_top) {
-    const float factor = fast_exp2(top - new_top);
-    top = new_top;
+  DEVICE void rebase(float new_max) {
+    const float factor = fast_exp2(running_max - new_max);
+    running_max = new_max;
     sum *= factor;
     out *= factor;
   }
@@ -30,7 +30,7 @@ DEVICE State merge_own_splits(const Args& args, const Row& row, int dim, int way
   Partial next(args, row, origin + way);
   State state;
   NO_UNROLL for (int base = origin; base < end; base += kBatch * ways) {
-    float lses[kBatch], top = state.top;
+    float lses[kBatch], largest = state.running_max;
     float4 outs[kBatch];
     UNROLL for (int i = 0; i < kBatch; ++i) {
       const bool live = u32(base + i * ways + way - first) < u32(end - first);
@@ -39,10 +39,10 @@ DEVICE State merge_own_splits(const Args& args, const Row& row, int dim, int way
       outs[i] = load<float4>(or_zeros(live, next.out + 4 * dim));
       next.lse += lse_step, next.out += lse_step * u32(args.value_dim);
     }
-    UNROLL for (float lse : lses) top = max(top, lse);
-    state.rebase(top);
+    UNROLL for (float lse : lses) largest = max(largest, lse);
+    state.rebase(largest);
     UNROLL for (int i = 0; i < kBatch; ++i) {
-      const float weight = fast_exp2(lses[i] - top);
+      const float weight = fast_exp2(lses[i] - largest);
       state.sum += weight;
       state.out = add_scaled(state.out, outs[i], weight);
     }
@@ -51,18 +51,16 @@ DEVICE State merge_own_splits(const Args& args, const Row& row, int dim, int way
 }
 
 DEVICE void join_ways(State& state, int wave_columns) {
-  float top = state.top;
+  float largest = state.running_max;
   for (int reach = wave_columns; reach < kLanes; reach *= 2) {
-    top = max(top, shuffle_xor(top, reach));
+    largest = max(largest, shuffle_xor(largest, reach));
   }
-  state.rebase(top);
+  state.rebase(largest);
   for (int reach = wave_columns; reach < kLanes; reach *= 2) {
     state.sum += shuffle_xor(state.sum, reach);
     UNROLL for (int i = 0; i < 4; ++i) state.out[i] += shuffle_xor(state.out[i], reach);
   }
 }
-
-}  // namespace
 
 KERNEL {
   const Args& args = arguments();
@@ -86,7 +84,7 @@ KERNEL {
     State state = merge_own_splits(args, row, dim, way, first, end);
     join_ways(state, wave_columns);
     if (!writes) continue;
-    const Normaliser normaliser(state.top, state.sum);
+    const Normaliser normaliser(state.running_max, state.sum);
     const RowWriter writer = RowWriter::final(args, row, extras, normaliser.lse2, dim == 0);
     const float4 out = state.out * normaliser.factor;
     if (args.flags & kQBfloat16) {
@@ -96,3 +94,5 @@ KERNEL {
     }
   }
 }
+
+}  // namespace merge

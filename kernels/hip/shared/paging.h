@@ -9,6 +9,19 @@ struct Place {
   bool present;
 };
 
+// An int32 or int64 page id or slot. Nothing waits for its load until it is read.
+struct Entry {
+  u32 low, high;
+
+  // Zero where it is not `listed`.
+  DEVICE static Entry start(const char* address, bool listed, bool int64) {
+    return {load<u32>(or_zeros(listed, address)),
+            load<u32>(or_zeros(listed && int64, address + 4))};
+  }
+
+  DEVICE bool below(u32 limit) const { return high == 0 && low < limit; }
+};
+
 // Bytes that a cache holds for each key.
 struct Plane {
   const char* origin;
@@ -37,6 +50,12 @@ struct Paging {
 // The pages of one split's keys.
 class PageTable {
  public:
+  struct Lookup {
+    Entry page;
+    u32 within;
+    bool wanted;
+  };
+
   DEVICE PageTable(const Args& args, const Request& request, const Split& split)
       : paging_(Paging::of(args, false)),
         int64_(args.flags & kBlockTableInt64),
@@ -56,15 +75,16 @@ class PageTable {
   }
 
   // Starts reading the table's entry for a position. Nothing waits for it before `checked`.
-  DEVICE Place look_up(u32 position) const {
+  DEVICE Lookup look_up(u32 position) const {
     const char* entry = index_address(entries_, paging_.page_of(position), int64_);
-    return {load<u32>(or_zeros(position - begin_ < listed_keys_, entry)), paging_.within(position),
+    return {Entry::start(entry, position - begin_ < listed_keys_, int64_), paging_.within(position),
             position - begin_ < keys_};
   }
 
-  DEVICE Place checked(const Place& entry) const {
-    const u32 page = entry.page + own_page_;
-    return {page, entry.within, entry.present && page < paging_.pages};
+  // A page outside the cache hides its keys.
+  DEVICE Place checked(const Lookup& lookup) const {
+    const Entry page{lookup.page.low + own_page_, lookup.page.high};
+    return {page.low, lookup.within, lookup.wanted && page.below(paging_.pages)};
   }
 
  private:

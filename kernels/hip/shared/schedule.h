@@ -3,8 +3,6 @@
 
 #include "common/schedule.h"
 
-constexpr bool kSparse = XSPLIT_SPARSE;
-
 struct RowTile {
   int kv_head, first_row, live_rows;
 

@@ -4,22 +4,25 @@
 #include "hip/shared/tiles.h"
 
 // `change` takes the row group, how far the key is from the lane's first, and the score.
-DEVICE void for_each_score(Scores& scores, auto change) {
-  UNROLL for (int n = 0; n < kRowGroups; ++n) {
+template <int kGroups>
+DEVICE void for_each_score(Scores<kGroups>& scores, auto change) {
+  UNROLL for (int n = 0; n < kGroups; ++n) {
     UNROLL for (int i = 0; i < 4 * kKeyGroups; ++i) {
       scores[n][i / 4][i % 4] = change(n, i / 4 * 16 + i % 4, scores[n][i / 4][i % 4]);
     }
   }
 }
 
-DEVICE void scale_scores(Scores& scores, float scale) {
-  UNROLL for (int i = 0; i < kRowGroups * kKeyGroups; ++i) {
+template <int kGroups>
+DEVICE void scale_scores(Scores<kGroups>& scores, float scale) {
+  UNROLL for (int i = 0; i < kGroups * kKeyGroups; ++i) {
     scores[i / kKeyGroups][i % kKeyGroups] *= scale;
   }
 }
 
-DEVICE void hide_absent(Scores& scores, const Presence& presence) {
-  UNROLL for (int n = 0; n < kRowGroups; ++n) {
+template <int kGroups>
+DEVICE void hide_absent(Scores<kGroups>& scores, const Presence& presence) {
+  UNROLL for (int n = 0; n < kGroups; ++n) {
     UNROLL for (int i = 0; i < 4 * kKeyGroups; ++i) {
       if (!presence.of_own_key(i / 4, i % 4)) scores[n][i / 4][i % 4] = -kInfinity;
     }
@@ -47,12 +50,14 @@ DEVICE float tanh(float x) {
   return square < 1.0f / 32 ? x * series : far;
 }
 
-DEVICE void cap_scores(Scores& scores, float softcap) {
+template <int kGroups>
+DEVICE void cap_scores(Scores<kGroups>& scores, float softcap) {
   const float inverse = fast_reciprocal(softcap) * kLn2;
   for_each_score(scores, [&](int, int, float s) { return tanh(s * inverse) * softcap * kLog2e; });
 }
 
 // The options that depend on a row's position.
+template <Element kQuery, int kGroups>
 class RowOptions {
  public:
   DEVICE void load(const Args& args, const Request& request, int n, const Row& row) {
@@ -63,16 +68,16 @@ class RowOptions {
     }
   }
 
-  DEVICE void add_alibi(Scores& scores, int first_key) const {
+  DEVICE void add_alibi(Scores<kGroups>& scores, int first_key) const {
     for_each_distance(scores, first_key, [&](int n, int distance, float s) {
       return fma(-slopes_[n], __builtin_fabsf(float(distance)), s);
     });
   }
 
   DEVICE void add_bias(const Args& args, const Request& request, const RowTile& rows,
-                       Scores& scores, int first_key) const {
-    i64 origins[kRowGroups];
-    UNROLL for (int n = 0; n < kRowGroups; ++n) {
+                       Scores<kGroups>& scores, int first_key) const {
+    i64 origins[kGroups];
+    UNROLL for (int n = 0; n < kGroups; ++n) {
       origins[n] =
           rows.row(args, request, opaque(own_row(n)))
               .offset(args.bias_batch_stride, args.bias_token_stride, args.bias_head_stride);
@@ -87,7 +92,7 @@ class RowOptions {
     kQuery == Element::kBfloat16 ? add(__bf16{}) : add(_Float16{});
   }
 
-  DEVICE void hide_by_distance(const Args& args, Scores& scores, int first_key) const {
+  DEVICE void hide_by_distance(const Args& args, Scores<kGroups>& scores, int first_key) const {
     const int nearest = args.flags & kCausal ? 0 : -__INT_MAX__;
     const int window = args.window ? args.window : __INT_MAX__;
     for_each_distance(scores, first_key, [&](int, int distance, float s) {
@@ -95,7 +100,7 @@ class RowOptions {
     });
   }
 
-  DEVICE void hide_by_tree(const Args& args, const Request& request, Scores& scores,
+  DEVICE void hide_by_tree(const Args& args, const Request& request, Scores<kGroups>& scores,
                            int first_key) const {
     const char* mask = args.draft_mask + request.index * args.mask_batch_stride;
     for_each_distance(scores, first_key, [&](int n, int distance, float s) {
@@ -108,14 +113,14 @@ class RowOptions {
 
  private:
   // `change` takes the row group, the row's position less the key's, and the score.
-  DEVICE void for_each_distance(Scores& scores, int first_key, auto change) const {
-    int farthest[kRowGroups];
-    UNROLL for (int n = 0; n < kRowGroups; ++n) {
+  DEVICE void for_each_distance(Scores<kGroups>& scores, int first_key, auto change) const {
+    int farthest[kGroups];
+    UNROLL for (int n = 0; n < kGroups; ++n) {
       farthest[n] = opaque(positions_[n] - first_key - 4 * quarter());
     }
     for_each_score(scores, [&](int n, int i, float s) { return change(n, farthest[n] - i, s); });
   }
 
-  int positions_[kRowGroups];
-  float slopes_[kRowGroups];
+  int positions_[kGroups];
+  float slopes_[kGroups];
 };

@@ -5,6 +5,7 @@
 #include "hip/shared/schedule.h"
 
 // Tells the merge which splits each query token has.
+template <bool kSparse>
 DEVICE void record_splits(const Args& args, const Schedule<kSparse>& schedule,
                           const Request& request, const Split& split) {
   if (!args.merges || block_x() != 0 || !split.first) return;

@@ -6,7 +6,6 @@
 
 #include "hip/shared/schedule.h"
 
-constexpr Element kQuery = Element::XSPLIT_QUERY;  // and of everything that is multiplied
 constexpr int kKeyGroups = kTile / 16, kRowGroups = kRows / 16;
 static_assert((kTile == 16 || kTile == 32) && kRows % 16 == 0);
 
@@ -27,8 +26,11 @@ DEVICE const char* shared_find(const char* found, int key_group, int plane) {
   return from_quad(found, 2 * key_group + plane);
 }
 
-using Scores = float4[kRowGroups][kKeyGroups];
-using Weights = u32x2[kRowGroups][kKeyGroups];
+// Of some row groups.
+template <int kGroups>
+using Scores = float4[kGroups][kKeyGroups];
+template <int kGroups>
+using Weights = u32x2[kGroups][kKeyGroups];
 
 // Which keys of a tile are present, as the votes of the lanes that sought them.
 struct Presence {
@@ -65,7 +67,7 @@ struct Stage {
 };
 
 // kDims dims of the block's query rows: whole runs of 32, and at most one of 16 after them.
-template <int kDims>
+template <Element kType, int kDims>
 class QueryTile {
  public:
   DEVICE void load(int row_group, const char* runs, const char* tail = nullptr) {
@@ -75,19 +77,19 @@ class QueryTile {
     if constexpr (kHasTail) tails_[row_group] = ::load<u32x2>(tail + 8 * quarter());
   }
 
-  DEVICE void multiply_keys(Stage<kDims>& stage, Scores& scores) const {
+  DEVICE void multiply_keys(Stage<kDims>& stage, Scores<kRowGroups>& scores) const {
     UNROLL for (int run = 0; run < kRuns; ++run) {
       UNROLL for (int k = 0; k < kKeyGroups; ++k) {
         const auto keys = stage.template at<u32x4>(own_row(k), 32 * run + 8 * quarter());
         UNROLL for (int n = 0; n < kRowGroups; ++n) {
-          scores[n][k] = multiply_add<kQuery>(keys, runs_[n][run], run ? scores[n][k] : 0);
+          scores[n][k] = multiply_add<kType>(keys, runs_[n][run], run ? scores[n][k] : 0);
         }
       }
     }
     UNROLL for (int k = 0; kHasTail && k < kKeyGroups; ++k) {
       const auto keys = stage.template at<u32x2>(own_row(k), 32 * kRuns + 4 * quarter());
       UNROLL for (int n = 0; n < kRowGroups; ++n) {
-        scores[n][k] = multiply_add<kQuery>(keys, tails_[n], scores[n][k]);
+        scores[n][k] = multiply_add<kType>(keys, tails_[n], scores[n][k]);
       }
     }
   }
@@ -101,7 +103,7 @@ class QueryTile {
 
 // The weighted sums of kDims dims of the values, in spans of 64 dims. A lane holds four columns of
 // each span, a column being four adjacent dims.
-template <int kDims>
+template <Element kType, int kDims>
 class OutputTile {
  public:
   static constexpr int kSpans = kDims / 64;
@@ -110,7 +112,7 @@ class OutputTile {
     UNROLL for (auto& span : sums_[row_group]) { UNROLL for (float4& sums : span) sums *= factor; }
   }
 
-  DEVICE void add(auto& stage, const Weights& weights) {
+  DEVICE void add(auto& stage, const Weights<kRowGroups>& weights) {
     UNROLL for (int span = 0; span < kSpans; ++span) {
       u32x2 values[kKeyGroups][4];
       UNROLL for (int k = 0; k < kKeyGroups; ++k) read_values(stage, k, span, values[k]);
@@ -118,10 +120,10 @@ class OutputTile {
         UNROLL for (int i = 0; i < 4; ++i) {
           float4& sums = sums_[n][span][i];
           if constexpr (kKeyGroups == 1) {
-            sums = multiply_add<kQuery>(values[0][i], weights[n][0], sums);
+            sums = multiply_add<kType>(values[0][i], weights[n][0], sums);
           } else {
-            sums = multiply_add<kQuery>(joined(values[0][i], values[kKeyGroups - 1][i]),
-                                        joined(weights[n][0], weights[n][kKeyGroups - 1]), sums);
+            sums = multiply_add<kType>(joined(values[0][i], values[kKeyGroups - 1][i]),
+                                       joined(weights[n][0], weights[n][kKeyGroups - 1]), sums);
           }
         }
       }

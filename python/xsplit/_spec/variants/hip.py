@@ -36,7 +36,7 @@ def _decode(target: Target) -> Iterator[Variant]:
                     "decode/kernel.hip",
                     threads=_THREADS,
                     blocks_per_sm=_decode_blocks(tile, dims, rows, cache in FP8),
-                    defines={"QUERY": query, "CACHE": element, "DIMS": dims, "SPARSE": 0},
+                    defines={"QUERY": query, "CACHE": element, "DIMS": dims},
                     serves=(KernelKey("decode", dtype, cache, dims, dims),),
                     rows=rows,
                     tile=tile,
