@@ -44,6 +44,11 @@ def no_xsplit_environment(monkeypatch):
 
 
 @pytest.fixture
+def strict_build(monkeypatch):
+    monkeypatch.setenv("CI", "true")
+
+
+@pytest.fixture
 def fresh_dispatch():
     """For tests that swap devices, drivers or wheels: nothing resolved leaks in or out."""
 

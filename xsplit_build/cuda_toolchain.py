@@ -11,8 +11,8 @@ from xsplit._spec.manifest import Resources
 from xsplit._spec.targets import Target
 from xsplit._spec.variants.variant import Variant
 
-from . import BuildError, MissingCompilerError
-from .toolchain import define_flags, run
+from . import MissingCompilerError
+from .toolchain import Compiled, define_flags, run
 
 _OLDEST = (12, 8)  # the first release with sm_120
 _ADVICE = (
@@ -40,7 +40,7 @@ def _total(pattern: str, text: str) -> int:
     return sum(map(int, re.findall(pattern, text)))
 
 
-def compile_variant(target: Target, variant: Variant, work: Path) -> tuple[bytes, Resources]:
+def compile_variant(target: Target, variant: Variant, work: Path) -> Compiled:
     virtual = target.compiler_arch.replace("sm_", "compute_")
     report = run(
         [
@@ -52,8 +52,6 @@ def compile_variant(target: Target, variant: Variant, work: Path) -> tuple[bytes
             *(SOURCES / "cuda" / variant.source, "-o", work / "out.cubin"),
         ]
     )
-    if "Potential Performance Loss" in report:
-        raise BuildError(f"cuda/{variant.name} for {target.name} would be slow:\n{report}")
     ptx = next(work.glob("*.ptx")).read_text()
     shared = _total(r"xsplit_dynamic_shared_bytes = (\d+)", ptx)
     if variant.serves:
@@ -68,4 +66,5 @@ def compile_variant(target: Target, variant: Variant, work: Path) -> tuple[bytes
         spill_bytes=_total(r"(\d+) bytes (?:stack frame|spill stores)", report),
         overlaps="griddepcontrol.wait" in ptx,
     )
-    return (work / "out.cubin").read_bytes(), resources
+    warnings = re.findall(r".*(?:\bwarning\b|Potential Performance Loss).*", report)
+    return Compiled((work / "out.cubin").read_bytes(), resources, "\n".join(warnings))

@@ -14,7 +14,7 @@ from xsplit._spec.targets import Target
 from xsplit._spec.variants.variant import Variant
 
 from . import BuildError, MissingCompilerError
-from .toolchain import define_flags, run
+from .toolchain import Compiled, define_flags, run
 
 _OLDEST = 20  # the first release with gfx950
 _NEWEST_LOOKED_FOR = 30
@@ -26,12 +26,13 @@ _ADVICE = (
 
 
 def _candidates() -> Iterator[str | None]:
-    if folder := os.environ.get("HIP_CLANG_PATH"):
-        yield shutil.which("clang", path=folder)
-        return
-    yield shutil.which("clang", path=f"{os.environ.get('ROCM_PATH', '/opt/rocm')}/llvm/bin")
-    yield from (shutil.which(f"clang-{n}") for n in range(_NEWEST_LOOKED_FOR, _OLDEST - 1, -1))
-    yield shutil.which("clang")
+    folder = os.environ.get("HIP_CLANG_PATH") or None
+    yield shutil.which(
+        "clang", path=folder or f"{os.environ.get('ROCM_PATH', '/opt/rocm')}/llvm/bin"
+    )
+    for release in range(_NEWEST_LOOKED_FOR, _OLDEST - 1, -1):
+        yield shutil.which(f"clang-{release}", path=folder)
+    yield shutil.which("clang", path=folder)
 
 
 @cache
@@ -78,11 +79,11 @@ def _resources(hsaco: Path, threads: int) -> Resources:
     )
 
 
-def compile_variant(target: Target, variant: Variant, work: Path) -> tuple[bytes, Resources]:
+def compile_variant(target: Target, variant: Variant, work: Path) -> Compiled:
     hsaco = work / "out.hsaco"
-    run(
+    warnings = run(
         [
-            *(llvm_tool("clang"), "-x", "hip", "-std=c++20", "-O3", "-Wall", "-Wextra", "-Werror"),
+            *(llvm_tool("clang"), "-x", "hip", "-std=c++20", "-O3", "-Wall", "-Wextra"),
             # Fused only where the source says so: variants of one family must round alike.
             "-ffp-contract=off",
             *(f"--offload-arch={target.compiler_arch}", "--offload-device-only"),
@@ -93,4 +94,4 @@ def compile_variant(target: Target, variant: Variant, work: Path) -> tuple[bytes
             *(SOURCES / "hip" / variant.source, "-o", hsaco),
         ]
     )
-    return hsaco.read_bytes(), _resources(hsaco, variant.threads)
+    return Compiled(hsaco.read_bytes(), _resources(hsaco, variant.threads), warnings.strip())

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import sys
 import tempfile
 from dataclasses import asdict
 from functools import cache
@@ -10,7 +12,7 @@ from pathlib import Path
 from xsplit._spec import abi, manifest
 from xsplit._spec.manifest import CodeObject, Manifest, Resources
 from xsplit._spec.targets import Target
-from xsplit._spec.variants import source_hash, variants, wheel_backends
+from xsplit._spec.variants import generated_headers, source_hash, variants, wheel_backends
 from xsplit._spec.variants.variant import Variant
 from xsplit._spec.version import VERSION
 
@@ -38,29 +40,49 @@ def resident_blocks(target: Target, used: Resources) -> int:
     return min(target.sm_registers // max(1, registers), target.sm_shared_bytes // max(1, shared))
 
 
+def _name(target: Target, variant: Variant) -> str:
+    return f"{variant.backend}/{variant.name} for {target.name}"
+
+
+def _complain(message: str) -> None:
+    """Of code that is right but may be slow, which must not stop a user with another compiler."""
+    if os.environ.get("CI"):
+        raise BuildError(message)
+    print(f"warning: {message}", file=sys.stderr)
+
+
 def check_fit(target: Target, variant: Variant, used: Resources) -> None:
-    name = f"{variant.backend}/{variant.name} for {target.name}"
+    name = _name(target, variant)
     shared = used.dynamic_shared_bytes + used.static_shared_bytes
-    # Triton assembles a twin with another ptxas than its target, and it is never timed.
-    if used.spill_bytes and (target.shipped or variant.backend != "triton"):
-        raise BuildError(f"{name} spills {used.spill_bytes} bytes to local memory")
     if shared > target.block_shared_bytes:
         raise BuildError(
             f"{name} needs {shared} bytes of shared memory, over {target.block_shared_bytes}"
         )
+    # Triton assembles a twin with another ptxas than its target, and it is never timed.
+    if used.spill_bytes and (target.shipped or variant.backend != "triton"):
+        _complain(f"{name} spills {used.spill_bytes} bytes to local memory")
     if (fit := resident_blocks(target, used)) < variant.blocks_per_sm:
-        raise BuildError(
+        _complain(
             f"{name} declares {variant.blocks_per_sm} blocks an SM, but only {fit} fit "
             f"({used.registers} registers a thread, {shared} bytes of shared memory)"
         )
 
 
+def _review(target: Target, variant: Variant, used: Resources, warnings: str) -> None:
+    check_fit(target, variant, used)
+    if warnings:
+        _complain(f"the compiler says of {_name(target, variant)}:\n{warnings}")
+
+
 @cache
 def _stamp(target: Target, backend: str) -> str:
-    """Equal while a backend's sources, compiler and compiler flags stay the same."""
-    toolchain = toolchain_for(backend)
-    flags = hashlib.sha256(Path(vars(toolchain)["__file__"]).read_bytes()).hexdigest()
-    return f"{source_hash(target, backend)} {flags} {toolchain.identify(target)}"
+    """Equal while a backend's sources, its compiler and the way that it is called stay the same."""
+    callers = ("objects.py", "toolchain.py", f"{backend}_toolchain.py")
+    digest = hashlib.sha256(repr(target).encode())
+    for name in callers:
+        digest.update(Path(__file__).with_name(name).read_bytes())
+    compiler = toolchain_for(backend).identify(target)
+    return f"{source_hash(target, backend)} {digest.hexdigest()} {compiler}"
 
 
 def _record_path(variant: Variant, folder: Path) -> Path:
@@ -78,17 +100,23 @@ def _up_to_date(target: Target, variant: Variant, folder: Path) -> CodeObject | 
 
 def compile_one(target: Target, variant: Variant, folder: Path) -> CodeObject:
     if built := _up_to_date(target, variant, folder):
+        # What a user's build let pass must still fail in CI.
+        record = json.loads(_record_path(variant, folder).read_text())
+        _review(target, variant, built.resources, record["warnings"])
         return built
     stamp = _stamp(target, variant.backend)
     with tempfile.TemporaryDirectory() as work:
-        Path(work, "args.h").write_text(abi.c_header())
-        image, used = toolchain_for(variant.backend).compile_variant(target, variant, Path(work))
-    check_fit(target, variant, used)
+        for name, text in generated_headers().items():
+            Path(work, name).write_text(text)
+        toolchain = toolchain_for(variant.backend)
+        image, used, warnings = toolchain.compile_variant(target, variant, Path(work))
+    _review(target, variant, used, warnings)
     file = f"{variant.backend}-{variant.name}.{_SUFFIXES[target.backend]}"
     built = CodeObject(file, hashlib.sha256(image).hexdigest(), used)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / file).write_bytes(image)
-    _record_path(variant, folder).write_text(json.dumps({"stamp": stamp, **asdict(built)}))
+    record = {"stamp": stamp, "warnings": warnings, **asdict(built)}
+    _record_path(variant, folder).write_text(json.dumps(record))
     return built
 
 

@@ -4,13 +4,20 @@ import subprocess
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from xsplit._spec.manifest import Resources
 from xsplit._spec.targets import Target
+from xsplit._spec.variants import macros
 from xsplit._spec.variants.variant import Variant
 
 from . import BuildError
+
+
+class Compiled(NamedTuple):
+    image: bytes  # a cubin or hsaco
+    resources: Resources
+    warnings: str = ""
 
 
 class Toolchain(Protocol):
@@ -18,10 +25,8 @@ class Toolchain(Protocol):
         """The compiler's version. Raises MissingCompilerError, saying what to install."""
         ...
 
-    def compile_variant(
-        self, target: Target, variant: Variant, work: Path
-    ) -> tuple[bytes, Resources]:
-        """A cubin or hsaco. `work` is an empty folder but for the generated `args.h`."""
+    def compile_variant(self, target: Target, variant: Variant, work: Path) -> Compiled:
+        """`work` is an empty folder but for the generated headers."""
         ...
 
 
@@ -38,13 +43,4 @@ def run(command: Sequence[str | Path]) -> str:
 
 
 def define_flags(variant: Variant) -> list[str]:
-    """The variant's constants, as C macros."""
-    shape = {
-        "ROWS": variant.rows,
-        "TILE": variant.tile,
-        "GAP": variant.gap,
-        "SPREAD_BYTES": variant.spread_bytes,
-        "THREADS": variant.threads,
-        "BLOCKS_PER_SM": variant.blocks_per_sm,
-    }
-    return [f"-DXSPLIT_{name}={value}" for name, value in (shape | variant.defines).items()]
+    return [f"-D{name}={value}" for name, value in macros(variant).items()]

@@ -15,6 +15,7 @@ from triton.compiler import ASTSource
 from ..._spec import abi
 from ..._spec.manifest import Resources
 from ..._spec.targets import Target
+from ..._spec.variants import text_hash
 from ..._spec.variants.triton import Constants, constants_of
 from ..._spec.variants.variant import Variant
 from .args import FIELDS, Args
@@ -30,8 +31,8 @@ _REGISTER_CAPS = (255, 240, 216, 192)
 
 class _Source(ASTSource):
     def hash(self) -> str:
-        """Triton's cache does not see the struct's names and flags, which a release may change."""
-        return f"{super().hash()}{abi.c_header()}"
+        """Triton's cache does not see the struct's names, or the properties of `cfg`."""
+        return f"{super().hash()}{text_hash('triton')}"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from emulator.cases import every_target
 from emulator.probes import probe
 
 from xsplit._cli import main
-from xsplit._runtime import wheels as _wheels
+from xsplit._runtime import wheels
 from xsplit._spec.targets import TARGETS
 from xsplit._spec.variants import variants
 from xsplit_build import BuildError, MissingCompilerError, hip_toolchain, objects
@@ -61,6 +61,13 @@ def test_a_named_folder_overrides_the_search(fake_llvm, monkeypatch):
     assert hip_toolchain.llvm_tool("llvm-objdump") == folder / "llvm-objdump"
 
 
+def test_a_named_folder_may_have_only_a_numbered_clang(fake_llvm, monkeypatch):
+    folder = fake_llvm("conda", "clang version 21.1.0")
+    (folder / "clang").rename(folder / "clang-21")
+    monkeypatch.setenv("HIP_CLANG_PATH", str(folder))
+    assert hip_toolchain.llvm_tool("clang") == folder / "clang-21"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "variant", "message"),
@@ -71,7 +78,9 @@ def test_a_named_folder_overrides_the_search(fake_llvm, monkeypatch):
     ],
     ids=["scratch", "lds", "occupancy"],
 )
-def test_a_kernel_that_does_not_fit_fails_the_build(clang, tmp_path, target, variant, message):
+def test_a_kernel_that_does_not_fit_fails_the_build(
+    clang, strict_build, tmp_path, target, variant, message
+):
     with pytest.raises(BuildError, match=message):
         objects.compile_one(target, variant, tmp_path)
     assert not any(tmp_path.iterdir())
@@ -88,11 +97,11 @@ def test_gfx950_has_room_for_more_lds(clang, tmp_path):
 def test_a_wheel_holds_every_variant_and_says_how_it_was_checked(
     unpacked_wheel, monkeypatch, capsys, target
 ):
-    wheel = _wheels.Wheel(unpacked_wheel(target))
+    wheel = wheels.Wheel(unpacked_wheel(target))
     for backend in ("hip", "triton"):
         names = {variant.name for variant in variants(TARGETS[target], backend)}
         assert names and set(wheel.manifest.kernels[backend]) == names
-    monkeypatch.setattr(_wheels, "installed", lambda: {target: wheel.folder})
+    monkeypatch.setattr(wheels, "installed", lambda: {target: wheel.folder})
     assert main(["info"]) == 0
     (line,) = (line for line in capsys.readouterr().out.splitlines() if f"xsplit-{target}" in line)
     assert "passes in emulation; not run or timed on AMD hardware" in line

@@ -11,7 +11,7 @@ import zipfile
 import pytest
 import torch
 
-from xsplit._runtime import drivers as _drivers
+from xsplit._runtime import drivers
 from xsplit._spec.manifest import Resources
 from xsplit._spec.targets import TARGETS, target_for
 from xsplit._spec.variants import variants
@@ -96,7 +96,7 @@ def test_wheels_install_side_by_side_and_match_the_core(built_wheels, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_eight_processes_start_without_compiling_or_writing(built_wheels, tmp_path):
-    if not (target := target_for(_drivers.facts_for(torch.device("cuda", 0)).arch)):
+    if not (target := target_for(drivers.facts_for(torch.device("cuda", 0)).arch)):
         pytest.skip("this GPU has no arch wheel")
     site = tmp_path / "site"
     install(site, *built_wheels(target.name))
@@ -113,13 +113,13 @@ def test_a_missing_nvcc_says_what_to_install(tmp_path):
     assert "Traceback" not in done.stderr and not (tmp_path / "dist").exists()
 
 
-def test_a_twins_native_kernel_may_not_spill():
+def test_a_twins_native_kernel_may_not_spill(strict_build):
     twin = TARGETS["sm120twin"]
     with pytest.raises(BuildError, match="spills"):
         objects.check_fit(twin, variants(twin, "cuda")[0], Resources("e", 128, 64, 0, 0, 4))
 
 
-def test_what_does_not_fit_an_sm_is_refused():
+def test_what_does_not_fit_an_sm_is_refused(strict_build):
     variant = next(v for v in variants(TARGETS["sm90"], "cuda") if v.blocks_per_sm == 2)
     with pytest.raises(BuildError, match="only 1 fit"):
         objects.check_fit(TARGETS["sm90"], variant, Resources("entry", 256, 200, 1024))
@@ -131,7 +131,9 @@ def test_what_does_not_fit_an_sm_is_refused():
     [({"blocks_per_sm": 8}, "spills"), ({"stages": 3}, "shared memory, over 101376")],
     ids=["spill", "shared memory"],
 )
-def test_a_planted_excess_fails_the_build(planted, complaint, tmp_path, require_compilers):
+def test_a_planted_excess_fails_the_build(
+    planted, complaint, tmp_path, require_compilers, strict_build
+):
     target = TARGETS["sm120"]
     require_compilers(target, "cuda/")
     variant = next(v for v in variants(target, "cuda") if v.name == "decode_bfloat16_d128_r32")

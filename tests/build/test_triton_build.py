@@ -89,7 +89,7 @@ def test_too_much_shared_memory_fails_the_build(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_spill_fails_the_build(tmp_path):
+def test_a_spill_fails_the_build(tmp_path, strict_build):
     crowded = replace(named("sm90", "decode_bfloat16_d64_r16"), blocks_per_sm=8)
     with pytest.raises(BuildError, match="spills"):
         objects.compile_one(TARGETS["sm90"], crowded, tmp_path)
@@ -133,14 +133,14 @@ import os, sys
 from pathlib import Path
 import torch, xsplit
 from fake_gpus import FakeDriver
-from xsplit import _drivers, _wheels
+from xsplit._runtime import drivers, wheels
 from xsplit._gate import Dense, Mla, Sparse
 
-_wheels.stand_in(Path(sys.argv[1]))
+wheels.stand_in(Path(sys.argv[1]))
 device = torch.device(sys.argv[2])
 if device.type == "cpu":
     driver = FakeDriver("sm_90")
-    _drivers.facts_for, _drivers.driver_for = (lambda _: driver.facts), (lambda _: driver)
+    drivers.facts_for, drivers.driver_for = (lambda _: driver.facts), (lambda _: driver)
 specs = Dense((3000,)), Dense((3000,), q_len=4, tree=True), Mla((3000,)), Sparse((2048,))
 calls = [spec.build(device) for spec in specs]
 events = []

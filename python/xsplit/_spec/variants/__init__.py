@@ -3,11 +3,14 @@
 import hashlib
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 
 from ..._kernels import SOURCES
 from .. import abi
 from ..targets import Target
 from .variant import Variant
+
+_SPEC = Path(__file__).parents[1]
 
 
 @cache
@@ -20,12 +23,44 @@ def wheel_backends(target: Target) -> tuple[str, ...]:
     return (target.backend, "triton")
 
 
+def generated_headers() -> dict[str, str]:
+    """What native sources may include besides each other, by file name."""
+    return {"args.h": abi.c_header()}
+
+
+def macros(variant: Variant) -> dict[str, int | str]:
+    """A native variant's constants, as its `config` headers read them."""
+    shape = {
+        "ROWS": variant.rows,
+        "TILE": variant.tile,
+        "GAP": variant.gap,
+        "SPREAD_BYTES": variant.spread_bytes,
+        "THREADS": variant.threads,
+        "BLOCKS_PER_SM": variant.blocks_per_sm,
+    }
+    return {f"XSPLIT_{name}": value for name, value in (shape | variant.defines).items()}
+
+
+def _source_files(backend: str) -> list[Path]:
+    if backend == "triton":
+        # Its kernels import constants and properties from these tables.
+        tables = [_SPEC / "abi.py", _SPEC / "formats.py", *_SPEC.glob("variants/triton*.py")]
+        return [*sorted(tables), *sorted((SOURCES / backend).rglob("*.py"))]
+    return [path for name in ("common", backend) for path in sorted((SOURCES / name).rglob("*"))]
+
+
+@cache
+def text_hash(backend: str) -> str:
+    """Of every file that a backend's kernels can include or import."""
+    digest = hashlib.sha256(repr(generated_headers()).encode())
+    for path in _source_files(backend):
+        if path.is_file() and not path.name.startswith("."):
+            digest.update(f"{path.parent.name}/{path.name}".encode() + path.read_bytes())
+    return digest.hexdigest()
+
+
 @cache
 def source_hash(target: Target, backend: str) -> str:
     """Changes with anything that a built code object and the core must agree on."""
-    digest = hashlib.sha256(abi.c_header().encode())
-    digest.update(repr(variants(target, backend)).encode())
-    for path in sorted([*(SOURCES / backend).rglob("*"), *(SOURCES / "common").rglob("*")]):
-        if path.is_file() and not path.name.startswith(".") and path.suffix != ".pyc":
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    constants = [(variant, macros(variant)) for variant in variants(target, backend)]
+    return hashlib.sha256(f"{text_hash(backend)} {constants}".encode()).hexdigest()
