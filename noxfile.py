@@ -1,7 +1,7 @@
 """Each session installs what it needs and runs plain commands.
 
-With `--no-venv` nothing is installed, and the commands run in the current environment. An AMD GPU
-needs that, with ROCm's build of torch and hip-python.
+With `--no-venv` nothing is installed, and the commands run in the current environment. A session's
+own torch is PyPI's, which sees no AMD GPU: docs/amd.md says what to run on one.
 """
 
 import os
@@ -17,6 +17,7 @@ _TABLES = runpy.run_path(str(ROOT / "python" / "xsplit" / "_spec" / "targets.py"
 SHIPPED = [target for target in _TABLES["TARGETS"].values() if target.shipped]
 _CONSTRAINTS = ROOT / ".ci" / "constraints.txt"
 _NATIVE = (".cu", ".cuh", ".hip", ".h", ".cpp")
+_AMD_DRIVER = Path("/dev/kfd")
 _PRINT_ARCH = """
 import torch, xsplit._runtime.drivers
 print(torch.cuda.is_available() and xsplit._runtime.drivers.gpu_facts(0).arch)
@@ -46,6 +47,11 @@ def _kernels_for_this_gpu(session: nox.Session) -> list[str]:
     """Builds this GPU's wheel if it can, and gives the flags that use its kernels."""
     arch = str(session.run("python", "-c", _PRINT_ARCH, silent=True, stderr=None, log=False))
     target = next((target for target in SHIPPED if target.arch == arch.strip()), None)
+    if arch.strip() == "False" and _AMD_DRIVER.exists():
+        session.warn(
+            "This session's torch does not see the AMD GPU. Run `nox -s build-gfx942` (or gfx950), "
+            "`pip install dist/*.whl` beside ROCm's torch, and `xsplit check`. See docs/amd.md."
+        )
     if target is None:
         return []
     try:

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from xsplit import BackendError
-from xsplit._runtime import drivers as _drivers
+from xsplit._runtime import drivers
 from xsplit._spec.targets import DeviceFacts, target_for
 from xsplit_build.toolchain import run
 
@@ -23,12 +23,16 @@ RUNTIME = r"""
 #include <stdio.h>
 #include <string.h>
 #define LOG(...) (printf(__VA_ARGS__), fflush(stdout))
-static int device;
+static int device, last_error;
+int hipGetLastError() {
+  int error = last_error;
+  return last_error = 0, error;
+}
 int hipInit(unsigned flags) { return LOG("init %s\n", NAME); }
 int hipGetDevice(int* to) { return *to = device, 0; }
 int hipSetDevice(int to) { return device = to, 0; }
 int hipModuleLoadData(void** module, const char* image) {
-  if (strcmp(image, "hsaco")) return 209;
+  if (strcmp(image, "hsaco")) return last_error = 209;
   return *module = (void*)0x10, LOG("load on %d\n", device);
 }
 int hipModuleGetFunction(void** function, void* module, const char* name) {
@@ -38,28 +42,30 @@ int hipModuleLaunchKernel(void* function, unsigned x, unsigned y, unsigned z, un
                           unsigned ty, unsigned tz, unsigned lds, void* stream, void** parameters,
                           void** extra) {
   if (parameters || extra[0] != (void*)1 || extra[2] != (void*)2 || extra[4] != (void*)3) return 1;
-  if (!x) return 9;
+  if (!x) return last_error = 9;
   return LOG("launch %p on %d: %u,%u,%u of %u,%u,%u, lds %u, stream %p, %.*s\n", function, device,
              x, y, z, tx, ty, tz, lds, stream, (int)*(size_t*)extra[3], (char*)extra[1]);
 }
 """
 PRELUDE = """
 import ctypes, sys, torch
-from xsplit import BackendError, _drivers
-from xsplit._drivers.base import Function
+from xsplit import BackendError
+from xsplit._runtime import drivers
+from xsplit._runtime.drivers.base import Function
 runtimes = [ctypes.CDLL(path) for path in sys.argv[1:]]
 torch.version.hip = "7.0"
 torch._C._cuda_getCurrentRawStream = lambda index: 0x7F0000000000 + index
-_drivers.facts_for = lambda device: None
+drivers.facts_for = lambda device: None
 
 def attempt(step):
     try:
         step()
     except BackendError as error:
         print(error, flush=True)
+    assert not any(runtime.hipGetLastError() for runtime in runtimes[-1:])
 
 def driver():
-    return _drivers.driver_for(torch.device("cuda", 3))
+    return drivers.driver_for(torch.device("cuda", 3))
 """
 
 
@@ -75,11 +81,11 @@ def runtime(clang, tmp_path):
     return build
 
 
-def run_script(script, rocm, *loaded):
+def run_script(script, rocm, *loaded, **variables):
     pytest.importorskip("hip")
     done = subprocess.run(
         [sys.executable, "-c", PRELUDE + script, *loaded],
-        env=os.environ | {"ROCM_PATH": str(rocm)},
+        env=os.environ | {"ROCM_PATH": str(rocm)} | variables,
         capture_output=True,
         text=True,
     )
@@ -125,10 +131,19 @@ def test_a_second_runtime_is_refused(runtime):
 
 
 @pytest.mark.slow
+def test_the_advice_finds_a_runtime_with_any_hip_python(runtime):
+    folder = runtime("named").parent
+    assert run_script("attempt(driver)", folder.parent, LD_LIBRARY_PATH=str(folder)) == [
+        "init named"
+    ]
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(bool(torch.version.hip) or Path("/opt/rocm").exists(), reason="ROCm is here")
 def test_a_missing_runtime_says_what_to_install(tmp_path):
     (message,) = run_script("attempt(driver)", tmp_path)
     assert "found no HIP runtime" in message and "install a ROCm build of torch" in message
+    assert "LD_LIBRARY_PATH" in message
 
 
 def test_missing_bindings_say_what_to_install(monkeypatch):
@@ -136,7 +151,7 @@ def test_missing_bindings_say_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "hip", None)
     monkeypatch.delitem(sys.modules, "xsplit._runtime.drivers.hip", raising=False)
     with pytest.raises(BackendError, match="pip install hip-python"):
-        _drivers.driver_for.__wrapped__(torch.device("cuda", 0))
+        drivers.driver_for.__wrapped__(torch.device("cuda", 0))
 
 
 def test_facts_drop_the_features_from_rocms_arch_name(monkeypatch):
@@ -149,6 +164,6 @@ def test_facts_drop_the_features_from_rocms_arch_name(monkeypatch):
     )
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: found)
-    facts = _drivers.gpu_facts(0)
+    facts = drivers.gpu_facts(0)
     assert facts == DeviceFacts("AMD Instinct MI300X", "gfx942", 304)
     assert target_for(facts.arch).wheel == "xsplit-gfx942"

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from real_gpu import NATIVE
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import xsplit
@@ -200,5 +201,5 @@ def test_reduce_overhead_replays_the_cuda_kernel(operator, into):
             torch.compiler.cudagraph_mark_step_begin()
             got = [part.clone() for part in function(**call.arguments, **options)]
             assert_close(got, call.reference())
-    assert {entry.backend for entry in calls} == {"cuda"}
+    assert {entry.backend for entry in calls} == {NATIVE}
     assert len(calls) < 5, "the later steps should be replays"

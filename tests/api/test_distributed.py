@@ -8,6 +8,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from real_gpu import NATIVE
 
 import xsplit
 from xsplit._gate import Dense, Mla, assert_close, assert_same_bits
@@ -149,7 +150,7 @@ def test_one_nccl_rank(tmp_path, monkeypatch):
         assert_close(got, call.reference())
     finally:
         dist.destroy_process_group()
-    assert [entry.backend for entry in calls] == ["cuda"]
+    assert [entry.backend for entry in calls] == [NATIVE]
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@ import runpy
 
 import pytest
 import torch
+from real_gpu import NATIVE
 
 import xsplit
 from xsplit._gate import assert_close
@@ -37,7 +38,7 @@ def test_example(name):
 @pytest.mark.parametrize("name", ON_ANY_DEVICE)
 def test_example_on_a_gpu(name):
     torch.compiler.reset()
-    results, calls = check_example(name, "hip" if torch.version.hip else "cuda", "cuda")
+    results, calls = check_example(name, NATIVE, "cuda")
     replays_graphs = name in ("compiled", "continuous_batching")
     assert calls < results if replays_graphs else calls == results
 
@@ -45,4 +46,4 @@ def test_example_on_a_gpu(name):
 @pytest.mark.gpu
 def test_cupy_example():
     pytest.importorskip("cupy")
-    assert check_example("cupy_arrays", "cuda") == (1, 1)
+    assert check_example("cupy_arrays", NATIVE) == (1, 1)

@@ -4,6 +4,7 @@ from itertools import accumulate, product
 
 import pytest
 import torch
+from real_gpu import NATIVE
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import xsplit
@@ -208,7 +209,7 @@ def test_follows_flash_attention(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_follows_flash_attention_on_a_gpu(name):
-    check_case(name, "cuda", "cuda")
+    check_case(name, "cuda", NATIVE)
 
 
 def combinations(q_len, chunk):
@@ -293,7 +294,7 @@ def test_writes_to_out():
 @pytest.mark.parametrize("name", IN_VERSION_3)
 def test_agrees_with_the_real_flash_attention_3(name):
     real = pytest.importorskip("fa3_fwd_interface")
-    ours, out, lse = check_case(name, "cuda", "cuda")
+    ours, out, lse = check_case(name, "cuda", NATIVE)
     theirs = make("cuda", **CASES[name])
     their_out, their_lse, *_ = real.flash_attn_with_kvcache(**theirs, return_softmax_lse=True)
     each_may_err = Tolerance(*(2 * bound for bound in TOLERANCES[out.dtype]))
@@ -319,7 +320,7 @@ def test_is_captured_in_a_graph(case):
     call["cache_seqlens"].copy_(model["cache_seqlens"])
     graph.replay()
     want_out, want_lse = by_the_book(model)
-    assert [entry.backend for entry in calls] == ["cuda"]
+    assert [entry.backend for entry in calls] == [NATIVE]
     assert_close((out.cpu(), lse.mT.cpu()), (want_out, want_lse.mT))
 
 

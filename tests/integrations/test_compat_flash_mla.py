@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from real_gpu import NATIVE
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import xsplit
@@ -107,14 +108,14 @@ def test_follows_flash_mla(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_follows_flash_mla_on_a_gpu(name):
-    check_case(name, "cuda", "cuda")
+    check_case(name, "cuda", NATIVE)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", IN_FLASH_MLA)
 def test_agrees_with_the_real_flash_mla(name):
     real = pytest.importorskip("sgl_kernel.flash_mla")
-    call, out, lse, tolerance = check_case(name, "cuda", "cuda")
+    call, out, lse, tolerance = check_case(name, "cuda", NATIVE)
     their_out, their_lse = attend(call, real.flash_mla_with_kvcache, real.get_mla_metadata)
     each_may_err = Tolerance(*(2 * bound for bound in tolerance))
     assert_close((out, lse.mT), (their_out.double(), their_lse.mT.double()), each_may_err)

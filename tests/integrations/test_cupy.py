@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from real_gpu import NATIVE
 
 import xsplit
 from xsplit._gate import Dense, Mla, Sparse, assert_close, assert_same_bits
@@ -67,7 +68,7 @@ def test_arrays_give_the_bits_of_tensors(cupy, gpu, spec):
     arrays = as_arrays(cupy, call.arguments)
     with xsplit.trace() as calls:
         out, lse = operator(**arrays, return_lse=True)
-    assert [entry.backend for entry in calls] == ["cuda"]
+    assert [entry.backend for entry in calls] == [NATIVE]
     assert isinstance(lse, cupy.ndarray) and out.dtype == arrays["q"].dtype
     got = as_tensor(out), as_tensor(lse)
     assert_close(got, call.reference())
@@ -94,7 +95,7 @@ def test_runs_in_place_on_cupys_stream(cupy, gpu):
         out, lse = xsplit.decode(**arrays, return_lse=True)
     assert not stream.done, "the call should not wait for the stream"
     stream.synchronize()
-    assert out is arrays["out"] and [entry.backend for entry in calls] == ["cuda"]
+    assert out is arrays["out"] and [entry.backend for entry in calls] == [NATIVE]
     assert_close((given, as_tensor(lse)), want)
 
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+from real_gpu import NATIVE
 from transformers import AttentionInterface, AutoModelForCausalLM, DynamicCache, StaticCache
 
 import xsplit
@@ -443,7 +444,7 @@ def test_generate_replays_cuda_graphs_on_a_static_cache():
             tokens, attention_mask=mask, max_new_tokens=8, do_sample=False,
             cache_implementation="static", output_logits=True, return_dict_in_generate=True,
         )  # fmt: skip
-    assert {entry.backend for entry in calls} == {"cuda"}
+    assert {entry.backend for entry in calls} == {NATIVE}
     assert len(calls) < LAYERS * 7, "the later steps should be replays"
     mask = torch.nn.functional.pad(mask, (0, 7), value=1)
     inputs = (got.sequences[:, :-1], mask, (mask.cumsum(1) - 1).clamp(min=0))

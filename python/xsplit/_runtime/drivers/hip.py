@@ -19,6 +19,8 @@ except ImportError as error:
     raise BackendError(f"{error}; run `pip install hip-python`") from error
 
 _RUNTIME = "libamdhip64.so"
+# Some releases of hip-python read only the first variable.
+_POINT_AT = "put it first in LD_LIBRARY_PATH, and set ROCM_PATH to the folder above it"
 _MAX_ARGUMENT_BYTES = 4096
 # HIP_LAUNCH_PARAM_*, which hip-python does not export.
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3
@@ -30,6 +32,7 @@ _Launcher = tuple[tuple[Any, int, int, int, int, int, int, int], bytes]
 
 def _checked(result: tuple[Any, ...]) -> Any:
     if result[0] != hip.hipError_t.hipSuccess:
+        hip.hipGetLastError()  # clears it, or torch's next launch would raise it as its own
         hint = "; ROCm may be too old for this wheel" if result[0] in _TOO_OLD else ""
         raise BackendError(f"the HIP runtime reported {result[0].name}{hint}")
     return result[-1]
@@ -61,12 +64,12 @@ def _bind_runtime() -> None:
     except RuntimeError as error:
         raise BackendError(
             f"hip-python found no HIP runtime ({error}); install a ROCm build of torch, "
-            f"or set ROCM_PATH to the folder that holds lib/{_RUNTIME}"
+            f"or name the folder of {_RUNTIME}: {_POINT_AT}"
         ) from error
     if len(runtimes := _loaded_runtimes()) > 1:
         raise BackendError(
             f"this process has loaded two HIP runtimes ({', '.join(sorted(map(str, runtimes)))}); "
-            "set ROCM_PATH to the folder above torch's, so that hip-python loads the same one"
+            f"make hip-python load torch's, by naming its folder: {_POINT_AT}"
         )
     _checked(result)
 
@@ -109,7 +112,7 @@ class HipDriver:
         try:
             yield
         finally:
-            hip.hipSetDevice(previous)
+            _checked(hip.hipSetDevice(previous))
 
     def load(self, image: bytes, entry: str, shared_bytes: int) -> Any:
         with self._current():
