@@ -56,8 +56,11 @@ class _ArgumentBuffer(threading.local):
 class _Launcher(dict[int, Any]):
     """Launch configurations by stream. None changes once made, so threads can share them."""
 
+    __slots__ = ("function", "grid", "handle", "scalars")
+
     def __init__(self, function: Function, grid: tuple[int, int], scalars: bytes) -> None:
         self.function, self.grid, self.scalars = function, grid, scalars
+        self.handle = function.handle
 
     def __missing__(self, stream: int) -> Any:
         config = cu.CUlaunchConfig()
@@ -129,6 +132,6 @@ class CudaDriver:
             if launcher.scalars != filled:
                 filled = launcher.scalars
                 options = self._buffer.fill(pointers + filled)
-            result = cu.cuLaunchKernelEx(launcher[stream], launcher.function.handle, 0, options)
+            result = cu.cuLaunchKernelEx(launcher[stream], launcher.handle, 0, options)
             if result[0]:
                 _checked(result)
