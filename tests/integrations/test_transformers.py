@@ -346,8 +346,8 @@ def test_autocast_rounds_the_inputs_and_nothing_else():
     assert_out_close(got, exact(*(t.bfloat16() for t in (20 * q, k, v))))
 
 
-def bloom():
-    config = transformers.BloomConfig(vocab_size=64, hidden_size=32, n_layer=LAYERS, n_head=2)
+def with_own_attention(kind):
+    config = kind(vocab_size=64, hidden_size=32, num_hidden_layers=LAYERS, num_attention_heads=2)
     return AutoModelForCausalLM.from_config(config, attn_implementation="xsplit").eval()
 
 
@@ -355,7 +355,8 @@ UNSERVED = {
     "head width, 12": lambda: tiny("llama", "xsplit", head_dim=12),
     "float64": lambda: tiny("llama", "xsplit", dtype=torch.float64),
     "training mode": lambda: tiny("llama", "xsplit", attention_dropout=0.1).train(),
-    "BloomModel does not use": bloom,
+    "BloomModel does not use": lambda: with_own_attention(transformers.BloomConfig),
+    "TrOCRForCausalLM does not use": lambda: with_own_attention(transformers.TrOCRConfig),
 }
 
 
@@ -369,7 +370,9 @@ def fallback_warnings(run):
 @pytest.mark.parametrize("reason", UNSERVED)
 def test_a_model_that_is_not_served_warns_once(reason):
     model, tokens = UNSERVED[reason](), batch_with("none")[0]
-    (message,) = fallback_warnings(lambda: model.generate(tokens, max_new_tokens=4))
+    (message,) = fallback_warnings(
+        lambda: model.generate(tokens, min_new_tokens=4, max_new_tokens=4)
+    )
     assert reason in message
 
 

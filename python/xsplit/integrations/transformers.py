@@ -55,9 +55,10 @@ def _warn_of_layer(module: Any, reason: str) -> None:
 
 def _model_class(config: Any) -> Any:
     """transformers' own class for this config. None for other models, of which nothing is known."""
-    from transformers import MODEL_MAPPING
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING
 
-    found = MODEL_MAPPING.get(type(config), None)
+    kind = type(config)
+    found = MODEL_MAPPING.get(kind, None) or MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
     return found if getattr(found, "__module__", "").startswith("transformers.models.") else None
 
 
