@@ -137,6 +137,12 @@ DEVICE int opaque(int value) {
   return value;
 }
 
+// Where a branch changes an MFMA's sums, LLVM before 22 keeps a second copy of them in vector
+// registers, and spills. Later releases choose well by themselves, and this would make them spill.
+DEVICE void keep_in_accumulators(float4& value) {
+  if constexpr (__clang_major__ < 22) asm volatile("" : "+a"(value));
+}
+
 // Memory.
 
 // The compiler cannot tell that two calls give the same struct, so it loads the fields of each

@@ -69,7 +69,12 @@ class Exchange {
         factors[n] = shared_.factors[own_row(0)][n];
       }
       UNROLL for (int n = 0; n < kRowGroups; ++n) {
-        if (__builtin_expect(ballot(factors[n] != 1) != 0, false)) output.rescale(n, factors[n]);
+        output.keep_in_accumulators(n);
+        if (__builtin_expect(ballot(factors[n] != 1) != 0, false)) {
+          output.keep_in_accumulators(n);
+          output.rescale(n, factors[n]);
+          output.keep_in_accumulators(n);
+        }
       }
     }
   }

@@ -52,6 +52,7 @@ DEVICE void attend(const Args& args, const Request& request, const Split& split,
   const PlainKeys plain(args, request);
   const float scale = args.scale * kLog2e;
   const int flags = args.flags;
+  UNROLL for (int n = 0; kSharesWeights && n < kRowGroups; ++n) output.keep_in_accumulators(n);
   InFlight tiles[kAhead];
   UNROLL for (InFlight& tile : tiles) tile.start(keys);
 

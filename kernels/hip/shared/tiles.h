@@ -112,6 +112,12 @@ class OutputTile {
     UNROLL for (auto& span : sums_[row_group]) { UNROLL for (float4& sums : span) sums *= factor; }
   }
 
+  DEVICE void keep_in_accumulators(int row_group) {
+    UNROLL for (auto& span : sums_[row_group]) {
+      UNROLL for (float4& sums : span)::keep_in_accumulators(sums);
+    }
+  }
+
   DEVICE void add(auto& stage, const Weights<kRowGroups>& weights) {
     UNROLL for (int span = 0; span < kSpans; ++span) {
       u32x2 values[kKeyGroups][4];
