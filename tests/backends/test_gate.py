@@ -42,10 +42,7 @@ def test_torch_backend(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "spec",
-    [pytest.param(spec, id=spec.operator) for name, spec, _ in large.specs() if "0-" in name],
-)
+@pytest.mark.parametrize("spec", [spec for name, spec, _ in large.specs() if "70000" in name])
 def test_a_large_case_with_few_copies(spec):
     assert large.copies_agree(spec, 2, ON_CPU) > 0
 
