@@ -4,8 +4,11 @@ import pytest
 import torch
 
 import xsplit
-from xsplit._gate import Dense, Mla, assert_close
+from xsplit._gate import Dense, Mla, Sparse, assert_close
+from xsplit._planning.plan import layout_for
+from xsplit._planning.scalars import scalar_fields
 from xsplit._runtime import call as runtime
+from xsplit._spec import abi
 
 CPU = torch.device("cpu")
 
@@ -37,3 +40,18 @@ def test_the_torch_backend_hides_a_page_outside_the_cache(kind, page, monkeypatc
     call["block_table"][0, 1] = page
     got = getattr(xsplit, call.operator)(**call.arguments, return_lse=True, backend="torch")
     assert_close(got, want)
+
+
+@pytest.mark.parametrize("kind", [Dense, Mla, Sparse])
+def test_a_cache_with_no_pages_keeps_its_page_size(kind):
+    """Kernels divide a position by it, to find the entry of the table that they read."""
+    call = (Sparse((9,), (2,)) if kind is Sparse else kind((1024,), page=16)).build(CPU)
+    problem, given = call.checked()
+    caches = {name: getattr(given, name) for name in abi.CACHES if getattr(given, name) is not None}
+    given = given._replace(**{name: cache[:0] for name, cache in caches.items()})
+    layout = layout_for(xsplit.plan(problem.shape, max_rows=1, device=CPU), problem)
+    fields = scalar_fields(problem, layout, given, given.q)
+    for name, prefix in (("k", ""), ("extra", "extra_")):
+        size = caches[name].size(1) if name in caches else 1
+        assert (fields[f"{prefix}pages"], fields[f"{prefix}page_size"]) == (0, size)
+        assert 1023 * fields[f"{prefix}page_magic"] >> fields[f"{prefix}page_shift"] == 1023 // size

@@ -9,6 +9,7 @@ from .._problem.problem import Operands, Problem
 from .._problem.shapes import group_size
 from .._spec import abi
 from .._spec.cache_formats import FORMATS
+from .._spec.operators import kernel_settings
 from .grid import Layout
 from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 
@@ -34,7 +35,9 @@ def _list_layout(prefix: str, tensor: Tensor | None) -> dict[str, int]:
 
 
 def _paging(prefix: str, cache: Tensor | None) -> dict[str, int]:
-    pages, size = cache.shape[:2] if cache is not None and cache.numel() else (0, 1)
+    # The page size holds for a cache with no pages too, since it bounds the reads of the table.
+    pages = len(cache) if cache is not None and cache.numel() else 0
+    size = 1 if cache is None else max(1, cache.size(1))
     shift = 31 + (size - 1).bit_length()
     return {
         f"{prefix}pages": pages,
@@ -51,7 +54,7 @@ def _flags(problem: Problem, operands: Operands) -> int:
         **{f"{name}_int64": dtypes.get(name) == torch.int64 for name in abi.INDEX_TENSORS},
         **{f"{name}_float32": dtypes.get(name) == torch.float32 for name in abi.FLOAT_TENSORS},
         "q_bfloat16": problem.shape.dtype == torch.bfloat16,
-        "causal": problem.causal,
+        **{name: getattr(problem, name) for name in kernel_settings(bool)},
         "main_fnuz": problem.main_fp8 == "e4m3fnuz",
         "extra_fnuz": problem.extra_fp8 == "e4m3fnuz",
         # Where scales end a page, records lie closer together than the tensor's stride says.
@@ -124,13 +127,11 @@ def scalar_fields(problem: Problem, layout: Layout, operands: Operands, out: Ten
         "value_dim": shape.value_dim,
         "max_keys": problem.max_keys,
         "max_extra_keys": problem.max_extra_keys,
-        "window": problem.window or 0,
         "bias_extent": 0 if operands.rel_bias is None else operands.rel_bias.size(-1),
         "k_scale_stride": int(operands.k_scales is not None and operands.k_scales.numel() > 1),
         "v_scale_stride": int(operands.v_scales is not None and operands.v_scales.numel() > 1),
-        "scale": problem.scale,
-        "v_scale": problem.v_scale,
-        "softcap": problem.softcap or 0.0,
+        **{name: getattr(problem, name) or 0 for name in kernel_settings(int)},
+        **{name: getattr(problem, name) or 0.0 for name in kernel_settings(float)},
         "teams": layout.teams,
         "row_tiles": layout.row_tiles,
         "merges": int(scratch.size > 0),
