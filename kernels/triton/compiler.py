@@ -61,18 +61,15 @@ def _divisors(cfg: Constants) -> dict[str, int]:
     """What each field is a multiple of. Loads are only as wide as these prove they may be."""
 
     def strides(*tensors: str) -> list[str]:
-        return [
-            f.name for f in FIELDS if re.fullmatch(rf"({'|'.join(tensors)})_\w+_stride", f.name)
-        ]
+        return [field.name for field in FIELDS if field.stride_of in tensors]
 
     bytes_aligned = ["q", "out", "scratch", "partial_lse_offset", "partial_out_offset"]
     divisors = dict.fromkeys(bytes_aligned, _ALIGNMENT)
     divisors |= dict.fromkeys([*strides("q", "out"), "value_dim"], _ALIGNMENT // 2)
     element = 1 if cfg.quantised else 2
-    divisors |= dict.fromkeys(["k", "v", "extra"], element if cfg.unaligned else _ALIGNMENT)
+    divisors |= dict.fromkeys(abi.CACHES, element if cfg.unaligned else _ALIGNMENT)
     if not cfg.unaligned:
-        layout = [name for name in strides("k", "v", "extra") if "_scale_" not in name]
-        divisors |= dict.fromkeys(layout, _ALIGNMENT // element)
+        divisors |= dict.fromkeys(strides(*abi.CACHES), _ALIGNMENT // element)
     return divisors
 
 

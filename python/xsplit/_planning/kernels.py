@@ -8,12 +8,23 @@ from typing import Self
 from .._errors import BackendError
 from .._problem.shapes import Shape, group_size, kernel_key
 from .._spec.formats import HALF_DTYPES
+from .._spec.operators import FEATURES
 from .._spec.targets import CPU, TARGETS, DeviceFacts, Target, target_for
 from .._spec.variants import triton, variants
 from .._spec.variants.variant import Variant
 from .rules import ceil_div
 
-TORCH_VARIANT = Variant("torch", "torch", "", threads=1, blocks_per_sm=1, rows=256, tile=64)
+# It shares its arithmetic with the reference, which defines every feature.
+TORCH_VARIANT = Variant(
+    "torch",
+    "torch",
+    "",
+    threads=1,
+    blocks_per_sm=1,
+    rows=256,
+    tile=64,
+    features=tuple(sorted(FEATURES)),
+)
 
 
 @dataclass(frozen=True)

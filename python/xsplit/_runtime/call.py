@@ -25,7 +25,7 @@ from .._spec.operators import argument_name
 from . import trace
 from .backends.base import Backend
 from .call_cache import SignatureCache
-from .plans import fall_back, replay, resolve
+from .plans import fall_back, narrowed, replay, resolve
 
 Result = Tensor | tuple[Tensor, Tensor]
 
@@ -99,14 +99,16 @@ class _Prepared:
         options_found = None
         if plan is None:
             options_found = resolve_options(*options)
-            plan = resolve(problem.shape, problem.device, options_found, MAX_ROWS, None)
+            plan = resolve(
+                problem.shape, problem.device, options_found, MAX_ROWS, None, problem.features
+            )
         else:
             check_options(plan, *options)
         if scratch is not None:
             check_plain("scratch", scratch)
             plan = plan.with_scratch(scratch)  # checks the buffer as it is now
         backend = replay(plan, problem)
-        self.plan: Plan = plan if scratch is None else plan.with_scratch(None)
+        self.plan: Plan = narrowed(plan, backend, problem)
         self.overlaps = _Overlaps(problem.shape.operator, given, out, scratch)
         # Kernels move q and out in 16-byte pieces, so odd views of them go through a copy.
         self.copies_q = not is_aligned(given.q)

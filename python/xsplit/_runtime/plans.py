@@ -1,10 +1,13 @@
 """Makes plans for the devices that are present, and finds the backend that a plan names."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from .._errors import ArgumentError, ArgumentTypeError, BackendError
 from .._planning.choices import NumSplits, Options, resolve_options
+from .._planning.kernels import choose_kernel
 from .._planning.plan import Plan, check_fits, check_scratch_device, make_plan
 from .._planning.stored import Choices
 from .._problem.checks.scalars import MAX_KEYS, MAX_ROWS, integer
@@ -16,9 +19,14 @@ from .backends.base import Backend
 
 
 def resolve(
-    shape: Shape, device: torch.device, options: Options, max_rows: int, max_seq_len: int | None
+    shape: Shape,
+    device: torch.device,
+    options: Options,
+    max_rows: int,
+    max_seq_len: int | None,
+    features: frozenset[str] = frozenset(),
 ) -> Plan:
-    backend, kernels, passed_over = dispatch.choose(shape, device, options.backend)
+    backend, kernels, passed_over = dispatch.choose(shape, device, options.backend, features)
     dispatch.warn_once(backend.name, passed_over)
     facts = drivers.facts_for(device)
     policy, rule = options.policy, options.rule
@@ -77,3 +85,20 @@ def replay(plan: Plan, problem: Problem) -> Backend:
             "make a new plan"
         )
     return backend
+
+
+def narrowed(plan: Plan, backend: Backend, problem: Problem) -> Plan:
+    """`plan` with no scratch, and with only the kernels that honour the call's features."""
+    kernels = plan.kernels
+    if plan.policy != "tuned":
+        # The plan promises the bits of one family.
+        family = choose_kernel(kernels, plan.shape, 1, invariant=True).family
+        kernels = tuple(kernel for kernel in kernels if kernel.family == family)
+    try:
+        kernels = dispatch.honouring(backend, plan.shape, kernels, problem.features)
+    except BackendError as error:
+        raise BackendError(
+            f"the plan's backend {plan.backend!r} cannot serve this: {error}; "
+            "make a plan for another backend, or call without one"
+        ) from None
+    return replace(plan, kernels=kernels, scratch=None)

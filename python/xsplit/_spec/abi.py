@@ -28,10 +28,15 @@ class Field(NamedTuple):
     name: str
     code: str  # as the struct module spells it
     length: int = 1
+    stride_of: str = ""  # the tensor whose alignment this stride shares
 
 
 def _fields(code: str, *names: str) -> tuple[Field, ...]:
     return tuple(Field(name, code) for name in " ".join(names).split())
+
+
+def _strides(tensor: str, axes: str) -> tuple[Field, ...]:
+    return tuple(Field(f"{tensor}_{axis}_stride", "q", stride_of=tensor) for axis in axes.split())
 
 
 # `k` is also the cache of mla_decode and the main cache of sparse_decode.
@@ -40,6 +45,7 @@ POINTERS = _fields("Q", *(operand.name for operand in OPERANDS), "out lse scratc
 # Bit i of `Args.flags` is FLAGS[i].
 INDEX_TENSORS = operands_holding(Holds.INDICES)
 FLOAT_TENSORS = operands_holding(Holds.FLOATS)
+CACHES = operands_holding(Holds.CACHE)
 FLAGS = (
     *(f"{name}_int64" for name in INDEX_TENSORS),
     *(f"{name}_float32" for name in FLOAT_TENSORS),
@@ -49,17 +55,18 @@ FLAGS = (
     "extra_fnuz",
     "unaligned",  # some cache pointer or stride is no multiple of 16 bytes
 )
+assert len(FLAGS) < 32, "`Args.flags` is one int"
 
 SCALARS = (
     # Query token t (of `tokens`) lies at (t // batch_tokens) * batch_stride
     # + (t % batch_tokens) * token_stride in q, out and rel_bias. lse is dense [tokens, q_heads].
     # q and out always have 16-byte aligned pointers and strides.
-    *_fields("q", "q_batch_stride q_token_stride q_head_stride"),
-    *_fields("q", "out_batch_stride out_token_stride out_head_stride"),
+    *_strides("q", "batch token head"),
+    *_strides("out", "batch token head"),
     *_fields("q", "bias_batch_stride bias_token_stride bias_head_stride"),
-    *_fields("q", "k_page_stride k_token_stride k_head_stride"),
-    *_fields("q", "v_page_stride v_token_stride v_head_stride"),
-    *_fields("q", "extra_page_stride extra_token_stride"),
+    *_strides("k", "page token head"),
+    *_strides("v", "page token head"),
+    *_strides("extra", "page token"),
     *_fields("q", "mask_batch_stride mask_row_stride"),
     # A width is the entries of one row, or of the whole tensor where it is flat (stride 0).
     # With no block table, request b owns page b.
@@ -125,7 +132,7 @@ def c_header() -> str:
     c_types = {"Q": "char*", "q": "long long", "i": "int", "I": "unsigned", "f": "float"}
     members = [
         f"  {c_types[code]} {name}{f'[{length}]' if length > 1 else ''};"
-        for name, code, length in POINTERS + SCALARS
+        for name, code, length, _ in POINTERS + SCALARS
     ]
     lines = [
         "// Generated from xsplit/_spec/abi.py and cache_formats.py.",

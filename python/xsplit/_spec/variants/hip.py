@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from ..targets import KIB, Target
+from .features import USUAL_FEATURES
 from .native_keys import FORMATS, FP8, HALVES, LATENT_KEYS
 from .variant import MERGE, KernelKey, Variant
 
@@ -38,6 +39,7 @@ def _decode(target: Target) -> Iterator[Variant]:
                     blocks_per_sm=_decode_blocks(tile, dims, rows, cache in FP8),
                     defines={"QUERY": query, "CACHE": element, "DIMS": dims},
                     serves=(KernelKey("decode", dtype, cache, dims, dims),),
+                    features=USUAL_FEATURES["decode"],
                     rows=rows,
                     tile=tile,
                     family=family,
@@ -61,6 +63,7 @@ def _latent(target: Target) -> Iterator[Variant]:
                     "SPARSE": int(key.operator == "sparse_decode"),
                 },
                 serves=(key,),
+                features=USUAL_FEATURES[key.operator],
                 rows=rows,
                 tile=_tile(target, key.value_dim // 4),
                 family=family,

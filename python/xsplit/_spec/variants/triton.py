@@ -7,6 +7,7 @@ from functools import cache
 from ..._errors import BackendError
 from ..cache_formats import FORMATS, PACKED
 from ..targets import TARGETS, Target, target_for
+from .features import USUAL_FEATURES
 from .triton_tilings import MERGE_TILINGS, Tiling, cache_kind, slabs, tilings
 from .variant import MERGE, KernelKey, Variant
 
@@ -146,6 +147,7 @@ def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
         tuple(key._replace(dtype=dtype) for dtype in dtypes),
         tiling.rows,
         tiling.tile,
+        features=USUAL_FEATURES[key.operator],
     )
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..operators import FEATURES
+
 MERGE = "merge"
 
 
@@ -11,7 +13,7 @@ class KernelKey(NamedTuple):
 
     operator: str  # "decode", "mla_decode" or "sparse_decode"
     dtype: str  # the query's, as torch names it: "bfloat16"
-    cache: str  # a dtype name, or the packed formats "v4" and "v32"
+    cache: str  # a row of the table of cache formats
     head_dim: int
     value_dim: int
 
@@ -45,6 +47,13 @@ class Variant:
     # between them. Empty: a family of its own.
     family: str = ""
     folding: Folding | None = None
+    features: tuple[str, ...] = ()  # that it honours; it is never given a call that sets another
+
+    def __post_init__(self) -> None:
+        if self.serves and not self.features:
+            raise ValueError(f"{self.name} must declare its features; see variants/features.py")
+        if unknown := set(self.features) - FEATURES:
+            raise ValueError(f"{self.name} declares {sorted(unknown)}, which no operator has")
 
     @property
     def spread_bytes(self) -> int:

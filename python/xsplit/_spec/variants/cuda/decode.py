@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ...targets import Target
+from ..features import USUAL_FEATURES
 from ..native_keys import FP8, HALVES
 from ..variant import KernelKey, Variant
 from .occupancy import blocks_per_sm
@@ -36,6 +37,7 @@ def variants(target: Target) -> Iterator[Variant]:
                         blocks_per_sm=blocks_per_sm(target),
                         defines={"CACHE": element, "DIMS": dims, "STAGES": stages},
                         serves=tuple(KernelKey("decode", d, cache, dims, dims) for d in dtypes),
+                        features=USUAL_FEATURES["decode"],
                         rows=rows,
                         tile=16 * warps,
                         gap=2,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...targets import Target
+from ..features import USUAL_FEATURES
 from ..native_keys import FORMATS, HALVES, LATENT_KEYS
 from ..variant import Folding, KernelKey, Variant
 from .occupancy import blocks_per_sm
@@ -32,6 +33,7 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
             blocks_per_sm=blocks_per_sm(target) if packed else 1,
             defines=defines | {"STAGES": stages, "STEP": 32},
             serves=(key,),
+            features=USUAL_FEATURES[key.operator],
             rows=rows,
             tile=32,
             gap=2 if packed else 4,
@@ -46,6 +48,7 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
             blocks_per_sm=1,
             defines=defines | {"STEP": 64},
             serves=(key,),
+            features=USUAL_FEATURES[key.operator],
             rows=64,
             tile=64,
             gap=2,

@@ -1,0 +1,20 @@
+"""The features that the kernels of every backend honour, by operator.
+
+They are listed, and not taken from `operators.py`: no kernel honours a new row there yet. A variant
+that does more or less than these says so itself.
+"""
+
+_PAGED = ("scale", "causal", "block_table", "page_indptr", "cu_seqlens_q")
+
+USUAL_FEATURES = {
+    "decode": (
+        *_PAGED,
+        *("seq_starts", "window", "draft_mask", "softcap", "sinks", "rel_bias", "alibi_slopes"),
+        *("k_scales", "v_scale", "v_scales"),
+    ),
+    "mla_decode": _PAGED,
+    "sparse_decode": (
+        *("scale", "sinks", "main_lengths", "main_indptr", "main_fp8"),
+        *("extra", "extra_indices", "extra_lengths", "extra_indptr", "extra_fp8"),
+    ),
+}
