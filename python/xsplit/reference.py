@@ -11,8 +11,8 @@ import torch
 from . import _api
 from ._eager.attention import Batch, attend
 from ._problem.arguments import DECODE, MLA, SPARSE, Operator
+from ._problem.call_checks.values import check_values
 from ._problem.checks.scalars import boolean
-from ._problem.checks.values import check_values
 
 __all__ = ["decode", "mla_decode", "sparse_decode"]
 

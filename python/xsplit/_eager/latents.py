@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .._errors import ArgumentError
 from .._planning.choices import wants_value_checks
+from .._problem.call_checks.sparse import check_latent_cache, fp8_of
 from .._problem.checks.scalars import choice
-from .._problem.checks.sparse import check_latent_cache, fp8_of
 from .._problem.checks.tensors import INDEX_DTYPES, check_writable, tensor
 from .._problem.sparse_kv import SparseKV as SparseKV
 from .._spec.cache_formats import E4M3_FLAVOURS, E4M3FN, E8M0, PACKED, CacheFormat, Element, Scales

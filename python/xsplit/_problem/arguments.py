@@ -9,9 +9,9 @@ from torch import Tensor
 from .._errors import ArgumentTypeError
 from .._spec import operators
 from .._spec.operators import KERNEL_SETTINGS, OPERANDS, argument_name, operands_of, settings_of
-from .checks.declared import check_operand, check_setting
-from .checks.dense import check_decode, check_mla_decode
-from .checks.sparse import check_sparse_decode
+from .call_checks.declared import check_operand, check_setting
+from .call_checks.dense import check_decode, check_mla_decode
+from .call_checks.sparse import check_sparse_decode
 from .problem import Operands, Problem
 from .sparse_kv import SparseKV
 

@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 from torch import Tensor
 
 from .._spec.formats import SPARSE_FORMATS
+from .call_checks.sparse import fp8_of
 from .checks.scalars import choice
-from .checks.sparse import fp8_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,10 +16,10 @@ from .._planning.choices import environment_fingerprint, resolve_options, wants_
 from .._planning.launch import Launch, launch_for
 from .._planning.plan import Plan, check_options
 from .._problem.arguments import Binding, Operator
+from .._problem.call_checks.values import check_values
 from .._problem.checks.overlap import Footprint, overlap
 from .._problem.checks.scalars import MAX_ROWS, boolean
 from .._problem.checks.tensors import check_plain, check_writable, is_aligned, tensor
-from .._problem.checks.values import check_values
 from .._problem.problem import Operands, Problem
 from .._spec.operators import argument_name
 from . import trace

@@ -6,7 +6,7 @@ from torch import Tensor
 from .. import _api
 from .._eager.append import Tokens
 from .._problem.arguments import DECODE
-from .._problem.checks.values import check_values
+from .._problem.call_checks.values import check_values
 from .._runtime.call import rehearse
 from ._local import Call, Local, restate
 

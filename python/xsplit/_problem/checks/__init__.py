@@ -1,1 +1,1 @@
-"""Turns arguments into a checked problem, or raises before anything is launched."""
+"""Checks of single values and tensors."""

@@ -8,10 +8,10 @@ from torch import Tensor
 from ..._errors import ArgumentError
 from ..._spec.cache_formats import E4M3_FLAVOURS, E4M3FN, PACKED
 from ..._spec.formats import LATENT_KEY_DIM, LATENT_VALUE_DIM
+from ..checks.scalars import MAX_KEYS, MAX_ROWS, choice, number
+from ..checks.tensors import INDEX_DTYPES, Axes, optional, tensor
 from ..problem import Operands, Problem
 from ..shapes import SparseShape
-from .scalars import MAX_KEYS, MAX_ROWS, choice, number
-from .tensors import INDEX_DTYPES, Axes, optional, tensor
 
 
 def fp8_of(format: str, fp8: str) -> str:

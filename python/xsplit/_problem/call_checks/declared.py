@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from ..._spec.operators import Holds, Operand, Setting, argument_name
+from ..checks.scalars import boolean, integer, number
+from ..checks.tensors import INDEX_DTYPES, tensor
 from ..problem import Operands, Problem
-from .scalars import boolean, integer, number
-from .tensors import INDEX_DTYPES, tensor
 
 _INT32_MAX = 2**31 - 1
 

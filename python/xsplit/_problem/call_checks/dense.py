@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..._errors import ArgumentError
 from ..._spec.formats import LATENT_KEY_DIM, QUERY_DTYPES, cache_dtypes
+from ..checks.scalars import MAX_KEYS, MAX_ROWS, integer, number, real
+from ..checks.tensors import INDEX_DTYPES, Axes, optional, tensor
 from ..problem import Operands, Problem
 from ..shapes import GqaShape, MlaShape, Shape
-from .scalars import MAX_KEYS, MAX_ROWS, integer, number, real
-from .tensors import INDEX_DTYPES, Axes, optional, tensor
 
 # Kernels divide scores by the cap in float32, which overflows or flushes outside this range. At its
 # ends a cap already leaves every score as it is, or none that a softmax can tell from 0.

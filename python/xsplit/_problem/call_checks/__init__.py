@@ -1,0 +1,1 @@
+"""Checks of a whole call. They give a problem, or raise before anything is launched."""
