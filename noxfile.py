@@ -93,11 +93,12 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff, mypy and clang-format."""
+    """Run ruff, mypy, import-linter and clang-format."""
     _install(session, "dev")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
+    session.run("lint-imports", "--no-cache")
     folders = (ROOT / "kernels", ROOT / "tests")
     sources = [path for folder in folders for path in folder.rglob("*") if path.suffix in _NATIVE]
     session.log(f"clang-format on {len(sources)} files")
