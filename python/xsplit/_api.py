@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ._eager import latents, merge
+from ._errors import ArgumentTypeError
 from ._internals import dispatch_mode_reader
 from ._interop import cupy
 from ._interop.autograd import forbid_backward
@@ -16,7 +17,7 @@ from ._planning.choices import NumSplits
 from ._planning.plan import Plan
 from ._problem.arguments import DECODE, MLA, SPARSE, SPARSE_FIELDS, Binding, sparse_fields
 from ._problem.sparse_kv import SparseKV
-from ._runtime.call import COMMON, check_plan, prepare
+from ._runtime.call import COMMON, prepare
 
 _in_dispatch_mode = dispatch_mode_reader()
 
@@ -25,7 +26,9 @@ def _run(
     binding: Binding, arguments: tuple[Any, ...], out: Tensor | None, plan: Plan | None
 ) -> Any:
     """`arguments` repeat the operator's signature: a dict of them would take ten times as long."""
-    scratch = None if plan is None else check_plan(plan).scratch
+    if plan is not None and not isinstance(plan, Plan):
+        raise ArgumentTypeError(f"plan must come from xsplit.plan, got {type(plan).__name__}")
+    scratch = None if plan is None else plan.scratch
     # A mode, such as make_fx's or FakeTensorMode, sees torch's operators and no raw launch.
     if is_compiling() or _in_dispatch_mode():
         given, settings = binding.sort(arguments)
@@ -33,11 +36,11 @@ def _run(
         with torch.no_grad():
             result = run_as_torch_op(binding.operator, given, settings, out, common, plan)
     else:
-        prepared, given = prepare(binding, arguments, out, plan, scratch)
+        prepared, given, addresses = prepare(binding, arguments, out, plan, scratch)
         if not (prepared.requires_grad and torch.is_grad_enabled()):
-            return prepared.run(given, out, scratch)
+            return prepared.run(given, addresses, out, scratch)
         with torch.no_grad():
-            result = prepared.run(given, out, scratch)
+            result = prepared.run(given, addresses, out, scratch)
     return forbid_backward(result, given, out)
 
 

@@ -54,6 +54,6 @@ def environment_reader(names: Sequence[str]) -> Callable[[], tuple[Any, ...]]:
         stored = getattr(os.environ, "_data", None)
         if stored is None or keys is None:
             return tuple(map(os.environ.get, names))
-        return tuple(map(stored.get, keys))
+        return () if stored.keys().isdisjoint(keys) else tuple(map(stored.get, keys))
 
     return read

@@ -52,14 +52,14 @@ class EmulatedDriver:
         def prepare_watched(*arguments):
             runner = prepare(*arguments)
 
-            def run(inputs, *outputs):
+            def run(inputs, addresses, *outputs):
                 self._regions = [
                     Region(tensor.data_ptr(), span_bytes(tensor), writable)
                     for tensors, writable in ((inputs, False), (outputs, True))
                     for tensor in tensors
                     if tensor is not None
                 ]
-                runner(inputs, *outputs)
+                runner(inputs, addresses, *outputs)
 
             return run
 

@@ -82,8 +82,8 @@ def _launch(
     *inputs, return_lse, policy, splits, backend, record = arguments
     plan = None if record is None else _plan_from(record)
     arguments = (*inputs, return_lse, policy, _unpack_splits(splits), backend, out)
-    prepared, given = prepare(binding, arguments, out, plan, scratch)
-    result: Any = _without_holding_scratch(lambda: prepared.run(given, out, scratch))
+    prepared, given, addresses = prepare(binding, arguments, out, plan, scratch)
+    result: Any = _without_holding_scratch(lambda: prepared.run(given, addresses, out, scratch))
     return result if return_lse else (result, given.q.new_empty(0, dtype=torch.float32))
 
 

@@ -4,14 +4,14 @@ Checks and planning depend only on a call's signature, so each signature pays fo
 """
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._errors import ArgumentError, ArgumentTypeError, BackendError
+from .._errors import ArgumentError, BackendError
 from .._planning.choices import environment_fingerprint, resolve_options, wants_value_checks
 from .._planning.launch import Launch, launch_for
 from .._planning.plan import Plan, check_options
@@ -41,12 +41,6 @@ def forget_signatures() -> None:
     _signatures.clear()
 
 
-def check_plan(plan: Any) -> Plan:
-    if not isinstance(plan, Plan):
-        raise ArgumentTypeError(f"plan must come from xsplit.plan, got {type(plan).__name__}")
-    return plan
-
-
 class _Overlaps:
     """Keeps what a call writes apart from its other tensors."""
 
@@ -65,7 +59,9 @@ class _Overlaps:
             for other in range(written)
         ]
 
-    def refuse(self, addresses: list[int]) -> None:
+    # An engine passes the same addresses at every step, one set for each layer.
+    @lru_cache(maxsize=4096)  # noqa: B019
+    def refuse(self, *addresses: int) -> None:
         for written, other, low, high in self.pairs:
             distance = addresses[other] - addresses[written]
             if low < distance < high and overlap(
@@ -137,7 +133,9 @@ class _Prepared:
             out = given.q.new_empty(*self.out_shape)  # a tuple takes torch longer to parse
         return given, out
 
-    def run(self, given: Operands, out: Tensor | None, scratch: Tensor | None) -> Result:
+    def run(
+        self, given: Operands, addresses: list[int], out: Tensor | None, scratch: Tensor | None
+    ) -> Result:
         if self.checks_values:
             check_values(self.problem, given)
         given, result = self._buffers(given, out)
@@ -154,7 +152,9 @@ class _Prepared:
                 scratch = None
             elif scratch is None:
                 scratch = q.new_empty(self.scratch_bytes, dtype=torch.uint8)
-            self.runner(given, result, lse, scratch)
+            if self.copies_q:
+                addresses[0] = q.data_ptr()
+            self.runner(given, addresses, result, lse, scratch)
             if trace.listeners.get():
                 trace.record(self.plan, self.problem, launch, scratch)
         if out is not None and self.stages_out:
@@ -174,11 +174,17 @@ class _Form:
             return [i for i in places if i is not None and arguments[i] is not None]
 
         self.operands = itemgetter(*(none if i is None else i for i in operands))
-        self.common = itemgetter(*common)
+        self._binding = binding
+        self._common = itemgetter(*common)
         self.values = itemgetter(record, *present(*settings, *common))
         tensors = present(*operands, out, scratch)
         # Fewer than two would not come as a tuple, and the checks refuse such a call anyway.
         self.tensors = itemgetter(*tensors) if len(tensors) > 1 else lambda _: ()
+
+    def check(self, arguments: tuple[Any, ...], out: Any, plan: Any, scratch: Any) -> _Prepared:
+        given, settings = self._binding.sort(arguments)
+        problem = self._binding.operator.check(given, settings)
+        return _Prepared(problem, given, out, self._common(arguments), plan, scratch)
 
 
 def prepare(
@@ -187,8 +193,11 @@ def prepare(
     out: Tensor | None,
     plan: Plan | None,
     scratch: Tensor | None,
-) -> tuple[_Prepared, Operands]:
-    """Checks a call. Besides the operator's rows, `binding` names `out` and `COMMON`."""
+) -> tuple[_Prepared, Operands, list[int]]:
+    """Checks a call, and gives what `_Prepared.run` takes.
+
+    Besides the operator's rows, `binding` names `out` and `COMMON`.
+    """
     # A plan counts by its record, so that one entry serves it on any buffer.
     arguments += (scratch, None if plan is None else plan.to_json(), None)
     # The types also tell 1 from True and 1.0, which compare equal but are not all valid.
@@ -198,17 +207,12 @@ def prepare(
         if len(_forms) >= _MOST_FORMS:
             forget_signatures()
         form = _forms[types] = _Form(binding, arguments)
-
-    def check() -> _Prepared:
-        given, settings = binding.sort(arguments)
-        problem = binding.operator.check(given, settings)
-        return _Prepared(problem, given, out, form.common(arguments), plan, scratch)
-
     plain = (form, form.values(arguments), environment_fingerprint())
-    prepared, addresses = _signatures.get(plain, form.tensors(arguments), check)
+    tensors = form.tensors(arguments)
+    prepared, addresses = _signatures.get(plain, tensors, form.check, arguments, out, plan, scratch)
     if prepared.overlaps.pairs:
-        prepared.overlaps.refuse(addresses)
-    return prepared, tuple.__new__(Operands, form.operands(arguments))
+        prepared.overlaps.refuse(*addresses)
+    return prepared, tuple.__new__(Operands, form.operands(arguments)), addresses
 
 
 @cache
@@ -221,5 +225,5 @@ def rehearse(operator: Operator, arguments: dict[str, Any]) -> tuple[Problem, Op
     """Checks and plans a call that has no plan, and launches nothing."""
     binding, defaults = _by_name(operator)
     named = defaults | arguments
-    prepared, given = prepare(binding, tuple(named.values()), named["out"], None, None)
+    prepared, given, _ = prepare(binding, tuple(named.values()), named["out"], None, None)
     return prepared.problem, given

@@ -24,9 +24,9 @@ class SignatureCache(Generic[T]):
         self._latest.clear()
 
     def get(
-        self, plain: Hashable, tensors: Sequence[Any], make: Callable[[], T]
+        self, plain: Hashable, tensors: Sequence[Any], make: Callable[..., T], *inputs: Any
     ) -> tuple[T, list[int]]:
-        """The value, and the tensors' addresses.
+        """What `make(*inputs)` gave for this signature, and the tensors' addresses.
 
         If one of `tensors` is no plain tensor, nothing is remembered, and `make` must refuse it.
         """
@@ -49,8 +49,8 @@ class SignatureCache(Generic[T]):
         if entry is None or not entry[0](*tensors):
             # Wrappers can equal plain tensors in type and layout, which only a guard sees through.
             if signature is None or any(map(why_not_plain, tensors)):
-                return make(), addresses
-            value = make() if entry is None else entry[1]
+                return make(*inputs), addresses
+            value = make(*inputs) if entry is None else entry[1]
             if len(self._entries) >= _MOST_ENTRIES:
                 self.clear()
             entry = self._entries[signature] = layout_guard(tensors), value

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from struct import Struct
 
 from torch import Tensor
@@ -16,8 +15,9 @@ from ..._spec.targets import Target
 
 assert tuple(field.name for field in abi.POINTERS) == (*Operands._fields, "out", "lse", "scratch")
 
-# Both may be called from several threads at once.
-Runner = Callable[[Operands, Tensor, Tensor | None, Tensor | None], None]  # with out, lse, scratch
+# Both may be called from several threads at once. A runner takes the operands, a list that begins
+# with the addresses of those that are present, out, lse and scratch.
+Runner = Callable[[Operands, list[int], Tensor, Tensor | None, Tensor | None], None]
 Submit = Callable[[bytes], None]  # takes the packed pointers of a call
 
 
@@ -52,14 +52,20 @@ class KernelBackend(Backend):
 
     def prepare(self, problem: Problem, launch: Launch, operands: Operands) -> Runner:
         submit = self.bind(launch.steps)
-        present = itemgetter(*(i for i, t in enumerate(operands) if t is not None))
+        present = sum(t is not None for t in operands)
         absent_as_zeros = "".join("8x" if t is None else "Q" for t in operands)
         pack, address = Struct(f"<{absent_as_zeros}3Q").pack, Tensor.data_ptr
 
-        def run(inputs: Operands, out: Tensor, lse: Tensor | None, scratch: Tensor | None) -> None:
+        def run(
+            inputs: Operands,
+            addresses: list[int],
+            out: Tensor,
+            lse: Tensor | None,
+            scratch: Tensor | None,
+        ) -> None:
             submit(
                 pack(
-                    *map(address, present(inputs)),
+                    *addresses[:present],
                     address(out),
                     0 if lse is None else address(lse),
                     0 if scratch is None else address(scratch),

@@ -59,6 +59,7 @@ def _run(
     problem: Problem,
     layout: Layout,
     operands: Operands,
+    addresses: list[int],
     out: Tensor,
     lse: Tensor | None,
     scratch: Tensor | None,
