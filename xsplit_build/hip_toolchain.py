@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from xsplit._kernels import SOURCES
 from xsplit._spec import abi
 from xsplit._spec.manifest import Resources
+from xsplit._spec.sources import SOURCES
 from xsplit._spec.targets import Target
 from xsplit._spec.variants.variant import Variant
 

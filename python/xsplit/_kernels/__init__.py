@@ -1,7 +1,5 @@
-"""Kernel sources: inside this package in a wheel, at the top of the repository in a checkout."""
+"""The kernel sources as a package, so that Triton's can be imported."""
 
-from pathlib import Path
+from .._spec.sources import SOURCES
 
-_HERE = Path(__file__).resolve().parent
-SOURCES = _HERE if (_HERE / "cuda").is_dir() else _HERE.parents[2] / "kernels"
 __path__ = [str(SOURCES)]

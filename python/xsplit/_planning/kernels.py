@@ -80,7 +80,9 @@ def split_variants(backend: str, target: Target, shape: Shape) -> Sequence[Varia
     if backend == "triton":
         if shape.dtype not in HALF_DTYPES:
             raise BackendError(f"it needs bfloat16 or float16 queries, and these are {shape.dtype}")
-        return triton.split_variants(target, key)
+        if not (compiled := triton.split_variants(target, key)):
+            raise BackendError(f"it has no kernel for a {key.cache} cache")
+        return compiled
     serving = [v for v in native_variants(target).values() if key in v.serves]
     if not serving:
         raise BackendError(

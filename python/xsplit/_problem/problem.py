@@ -9,10 +9,9 @@ import torch
 from .._spec.operators import KERNEL_SETTINGS, OPERANDS
 from .shapes import Shape
 
+_generate: Any = namedtuple  # mypy cannot follow fields that come from a table
 # The input tensors of any operator, in the order of the argument struct. An absent one is None.
-Operands: Any = namedtuple(  # type: ignore[misc]
-    "Operands", [operand.name for operand in OPERANDS], defaults=[None] * len(OPERANDS)
-)
+Operands: Any = _generate("Operands", [o.name for o in OPERANDS], defaults=[None] * len(OPERANDS))
 
 _Settings: Any = make_dataclass(
     "_Settings",

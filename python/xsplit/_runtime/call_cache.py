@@ -30,7 +30,8 @@ class SignatureCache(Generic[T]):
 
         If one of `tensors` is no plain tensor, nothing is remembered, and `make` must refuse it.
         """
-        addresses = []
+        addresses: list[int] = []
+        signature: Hashable
         try:
             # A nested tensor would abort the process inside a guard, so it passes as null.
             addresses = [0 if t.is_nested else t.data_ptr() for t in tensors]

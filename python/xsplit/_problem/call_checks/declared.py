@@ -18,7 +18,7 @@ def check_setting(row: Setting, value: Any) -> Any:
         return row.off
     if row.type is int:
         return integer(row.name, value, row.least, _INT32_MAX)
-    return {float: number, bool: boolean}[row.type](row.name, value)
+    return boolean(row.name, value) if row.type is bool else number(row.name, value)
 
 
 def check_operand(row: Operand, given: Operands, problem: Problem) -> None:

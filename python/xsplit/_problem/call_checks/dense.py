@@ -119,12 +119,12 @@ def check_decode(given: Operands, settings: dict[str, Any]) -> Problem:
     if given.draft_mask is not None:
         _check_draft_mask(given, problem, max_q_len, window)
     k_scale = 1.0 if k_scale is None else number("k_scale", k_scale)
-    return replace(
-        problem,
-        scale=number("scale * k_scale", problem.scale * k_scale),
-        window=None if window is None else min(integer("window", window), MAX_KEYS),
-        softcap=_softcap(settings.pop("softcap")),
-    )
+    settled: dict[str, Any] = {
+        "scale": number("scale * k_scale", problem.scale * k_scale),
+        "window": None if window is None else min(integer("window", window), MAX_KEYS),
+        "softcap": _softcap(settings.pop("softcap")),
+    }
+    return replace(problem, **settled)
 
 
 def check_mla_decode(given: Operands, settings: dict[str, Any]) -> Problem:

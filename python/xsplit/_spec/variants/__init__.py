@@ -5,8 +5,8 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-from ..._kernels import SOURCES
 from .. import abi
+from ..sources import SOURCES
 from ..targets import Target
 from .variant import Variant
 
@@ -44,7 +44,7 @@ def macros(variant: Variant) -> dict[str, int | str]:
 def _source_files(backend: str) -> list[Path]:
     if backend == "triton":
         # Its kernels import constants and properties from these tables.
-        tables = [_SPEC / "abi.py", _SPEC / "formats.py", *_SPEC.glob("variants/triton*.py")]
+        tables = [_SPEC / "abi.py", *_SPEC.glob("*formats.py"), *_SPEC.glob("variants/triton*.py")]
         return [*sorted(tables), *sorted((SOURCES / backend).rglob("*.py"))]
     return [path for name in ("common", backend) for path in sorted((SOURCES / name).rglob("*"))]
 

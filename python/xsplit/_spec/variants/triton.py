@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
-from ..._errors import BackendError
 from ..cache_formats import FORMATS, PACKED
 from ..targets import TARGETS, Target, target_for
 from .features import USUAL_FEATURES
@@ -155,7 +154,7 @@ def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
 def split_variants(target: Target, key: KernelKey) -> tuple[Variant, ...]:
     """Fewest rows first. The compiler orders each one's sums, so none share a family."""
     if key.cache not in _CACHES:
-        raise BackendError(f"it has no kernel for a {key.cache} cache")
+        return ()
     return tuple(_split_variant(target, key, tiling) for tiling in tilings(target, key))
 
 
