@@ -11,7 +11,7 @@ from xsplit._cli import main
 from xsplit._eager import attention as _requests
 from xsplit._gate import GateFailure, Mla, Subject, all_cases, graphs, large
 from xsplit._gate.subject import EVERY_POLICY
-from xsplit._planning import launch
+from xsplit._planning import launch, layout
 from xsplit._planning.rules import UNSPLIT
 from xsplit._planning.schedule import split_batch
 from xsplit._runtime import dispatch as _dispatch
@@ -162,7 +162,7 @@ def round_by_longest_query(patch):
 
 
 def never_split(patch):
-    patch.setattr(torch_split, "split_batch", lambda rule, *rest: split_batch(UNSPLIT, *rest))
+    patch.setattr(layout, "split_batch", lambda rule, *rest: split_batch(UNSPLIT, *rest))
 
 
 @pytest.mark.parametrize(

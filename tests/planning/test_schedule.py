@@ -182,20 +182,17 @@ def test_pin_leaves_no_partial_result_for_short_lists_in_a_full_batch():
     one, many = (explain(H100, SHAPES[3], PIN, [128] * rows, extra=512) for rows in (1, 768))
     assert one.spread_tiles == 20 and not one.launch.layout.merges
     assert many.launch.scratch.size == 0
-    assert one.launch.layout.kernel.family == many.launch.layout.kernel.family
+    assert one.route.kernel.family == many.route.kernel.family
 
 
 def test_only_an_invariant_policys_own_rule_folds():
     forced = Options("pin", SplitConfig(1, 4), None)
-    folds = [
-        explain(H100, MLA_16, how, [9000]).launch.layout.kernel.folds
-        for how in (PIN, TUNED, forced)
-    ]
+    folds = [explain(H100, MLA_16, how, [9000]).route.kernel.folds for how in (PIN, TUNED, forced)]
     assert folds == [True, False, False]
 
 
 def test_an_idle_gpu_takes_the_shorter_latent_kernel():
-    rows = [explain(H100, SHAPES[3], TUNED, [640] * n).launch.layout.kernel.rows for n in (1, 768)]
+    rows = [explain(H100, SHAPES[3], TUNED, [640] * n).route.kernel.rows for n in (1, 768)]
     assert rows == [8, 16]
 
 
@@ -210,7 +207,7 @@ def test_a_short_window_is_unsplit_and_a_long_one_reads_only_itself():
     short, long = (explain(H100, LLAMA, TUNED, [100000], window=w) for w in (128, 4096))
     assert not short.launch.layout.merges
     assert len(long.splits[0]) > 1
-    assert sum(long.tiles_by_team.values()) * long.launch.layout.kernel.tile < 4096 + 256
+    assert sum(long.tiles_by_team.values()) * long.route.kernel.tile < 4096 + 256
 
 
 @pytest.mark.gpu
@@ -240,6 +237,6 @@ def test_explain_gives_the_splits_that_the_kernel_makes(spec, policy):
         problem.max_keys,
     )
     _, record = Subject(told.plan.backend, device).launch(call, policy=policy)
-    assert (record.kernel, record.grid) == (told.launch.layout.kernel.name, told.launch.layout.grid)
+    assert (record.kernel, record.grid) == (told.route.kernel.name, told.grid)
     assert record.splits() == [len(own) for own in told.splits for _ in range(problem.max_q_len)]
     assert max(record.splits()) > 1 or told.spread_tiles

@@ -21,7 +21,7 @@ DEVICE void for_each_spread_split(const Args& args, Visit visit) {
     const Request request = Request::load<kSparse>(args, index);
     const int place = reads ? Scratch::places(args)[index] : index * request.cost();
     const FixedSplits splits(args, request);
-    live = request.q_len > 0 && place >= 0 && number < splits.end;
+    live = Passes(args, request).any() && place >= 0 && number < splits.end;
     const int2 from = splits.tiles_before(number), to = splits.tiles_before(number + 1);
     const Split split = {number, number == 0,  number == splits.end - 1,
                          false,  from.x,       to.x - from.x,

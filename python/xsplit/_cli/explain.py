@@ -112,16 +112,16 @@ def run(args: argparse.Namespace) -> int:
         optional("max_seq_len", max(1, *lens), MAX_KEYS),
         optional("extra", 0, MAX_KEYS) or 0,
     )
-    layout, kernel = found.launch.layout, found.launch.layout.kernel
+    layout, route, kernel = found.launch.layout, found.route, found.route.kernel
     per_sm = (
         f"{found.live_blocks / facts.sm_count:.2f} ({kernel.blocks // facts.sm_count} fit at once)"
     )
     tiling = f"{kernel.rows} rows, tiles of {kernel.tile} keys"
-    grid = f"{layout.grid[0]} blocks a team x {layout.teams} teams"
+    grid = f"{found.grid[0]} blocks a team x {route.teams} teams"
     lines = {
         "device": f"{facts.name} ({facts.arch}, {facts.sm_count} SMs)",
         "kernel": f"{found.plan.backend}/{kernel.name} ({tiling})",
-        "schedule": f"{layout.schedule.label} (policy {found.plan.policy})",
+        "schedule": f"{route.schedule.label} (policy {found.plan.policy})",
         "grid": f"{grid}; {found.live_blocks} have work",
         "blocks per SM": per_sm,
         "load balance": f"{found.balance:.0%} (mean work over the busiest block's)",
@@ -133,6 +133,8 @@ def run(args: argparse.Namespace) -> int:
     }
     if found.passed_over:
         lines["backend"] = f"Triton serves this, since {found.passed_over}"
+    if route.pass_tokens:
+        lines["passes"] = f"{len(found.passes)}, of up to {route.pass_tokens} query tokens"
     if kernel.folds:
         spread = f"{found.spread_tiles} over the teams, and added up by another kernel"
         lines["spread tiles"] = spread if found.spread_tiles else "none"

@@ -12,6 +12,7 @@ from .. import _api
 from .._eager.attention import Batch
 from .._planning.plan import Plan, layout_for
 from .._planning.policies import POLICIES
+from .._planning.schedule import Queries
 from .._runtime import plans
 from .._runtime.trace import CallRecord, trace
 from .compare import GateFailure, Pair, Tolerance, assert_close, assert_same_bits, require
@@ -63,8 +64,9 @@ class Subject:
             **setting,
         )
         if crowded:
-            tall = replace(made._kernel_for(problem.max_q_len), spread_cost=_NEVER_PAYS)
-            made = replace(made, kernels=(tall,))
+            first = made._kernel_for(1 if problem.ragged else problem.max_q_len)
+            tall = [kernel for kernel in made.kernels if kernel.rows >= first.rows]
+            made = replace(made, kernels=tuple(replace(k, spread_cost=_NEVER_PAYS) for k in tall))
         dirty = torch.full([made.scratch_bytes], 0xFF, dtype=torch.uint8, device=self.device)
         return made.with_scratch(dirty)
 
@@ -87,25 +89,23 @@ class Subject:
         fences = torch.stack([room[..., :_FENCE], room[..., -_FENCE:]])
         require(fences.isnan().all(), "bytes around out were overwritten")
 
-        launch, requests = (
-            layout_for(plan, problem),
-            Batch(problem, given, out.dtype).requests,
-        )
-        extents = [request.extent for request in requests]
-        expected = launch.splits_of(extents)
-        predicted = [len(s) for r, s in zip(requests, expected, strict=True) for _ in r.tokens]
+        layout = layout_for(plan, problem)
+        requests = [Queries(r.tokens, r.extent) for r in Batch(problem, given, out.dtype).requests]
+        passes = [each for each in layout.passes(problem, requests) if each.tokens]
+        passes.sort(key=lambda each: each.tokens.start)
+        predicted = [len(each.splits) for each in passes for _ in each.tokens]
         recorded = record.splits()
         made = [recorded[token] for request in requests for token in request.tokens]
         require(
             made == predicted, f"it made {made[:16]} splits; the schedule says {predicted[:16]}"
         )
-        spread = launch.spreads(extents)
-        if launch.spread_limit:
+        if may_spread := [each for each in passes if each.route.spread_limit]:
             assert plan.scratch is not None
-            places = plan.scratch[launch.scratch.place_offset :].view(torch.int32)
-            seen = {int(places[i]) >= 0 for i, request in enumerate(requests) if request.tokens}
-            require(seen <= {spread}, f"the schedule says spread={spread}, but it saw {seen}")
-        return Outcome(out, lse, made, spread)
+            places = plan.scratch[layout.scratch.place_offset :][: 4 * problem.batch]
+            seen = (places.view(torch.int32) >= 0).tolist()
+            agree = all(seen[each.request] == bool(each.spread_tiles) for each in may_spread)
+            require(agree, "it did not spread the tiles that the schedule says")
+        return Outcome(out, lse, made, any(each.spread_tiles for each in passes))
 
     def require_same_when_crowded(self, call: Call, outcome: Outcome, **setting: Any) -> None:
         """Spreading a call's tiles must change no bit."""

@@ -14,8 +14,9 @@ from .._spec.targets import DeviceFacts
 from .choices import Options
 from .kernels import split_kernels, target_of
 from .launch import Launch, launch_for
+from .layout import Pass, Route
 from .plan import Plan, make_plan
-from .schedule import Extent, Split, dense_extent, line_tiles
+from .schedule import Extent, Queries, Split, dense_extent
 from .stored import Choices
 
 
@@ -23,31 +24,47 @@ from .stored import Choices
 class Explanation:
     plan: Plan
     launch: Launch
-    splits: list[list[Split]]  # of each request
-    spread_tiles: int  # the length of the line if it is spread, else 0
+    passes: list[Pass]
     passed_over: str  # why the native backend does not serve, if it does not
+
+    @property
+    def spread_tiles(self) -> int:
+        """The length of the line if it is spread, else 0."""
+        return self.passes[0].spread_tiles
+
+    @property
+    def splits(self) -> list[list[Split]]:
+        """Of each request's last query."""
+        return list({each.request: each.splits for each in self.passes}.values())
 
     @property
     def tiles_by_team(self) -> Counter[int]:
         if line := self.spread_tiles:
-            teams = min(line, self.launch.layout.teams)
+            teams = min(line, self.route.teams)
             return Counter({t: (t + 1) * line // teams - t * line // teams for t in range(teams)})
         tiles: Counter[int] = Counter()
-        for split in (split for own in self.splits for split in own):
+        for split in (split for each in self.passes for split in each.splits):
             tiles[split.team] += max(1, len(split.tiles) + len(split.extra_tiles))
         return tiles
 
     @property
+    def route(self) -> Route:
+        """Equal counts of queries have only one."""
+        return self.launch.layout.tallest
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.launch.layout.grid(self.route)
+
+    @property
     def live_blocks(self) -> int:
-        return len(self.tiles_by_team) * self.launch.layout.grid[0]
+        return len(self.tiles_by_team) * self.grid[0]
 
     @property
     def balance(self) -> float:
         """The mean work of the blocks that run at once, over the busiest block's. 1 is even."""
         tiles = self.tiles_by_team.values()
-        at_once = min(
-            len(tiles), max(1, self.launch.layout.kernel.blocks // self.launch.layout.grid[0])
-        )
+        at_once = min(len(tiles), max(1, self.route.kernel.blocks // self.grid[0]))
         return min(1.0, sum(tiles) / at_once / max(tiles))
 
 
@@ -86,11 +103,11 @@ def explain(
         extra,
         lengths_known=sparse and set(lens) == {max_keys},
         window=window,
+        causal=not sparse,
     )
     # Strides reach only the steps' scalars, so any aligned tensor can stand in.
     blank = torch.empty(1, 1, 1, shape.head_dim, dtype=shape.dtype, device=problem.device)
     launch = launch_for(plan, target, problem, Operands(blank, blank), blank)
-    layout = launch.layout
     extents = [Extent(0, n, extra) if sparse else dense_extent(n, q_len, 0, window) for n in lens]
-    spread_tiles = line_tiles(extents, layout.kernel.tile) if layout.spreads(extents) else 0
-    return Explanation(plan, launch, layout.splits_of(extents), spread_tiles, passed_over)
+    requests = [Queries(range(i * q_len, (i + 1) * q_len), e) for i, e in enumerate(extents)]
+    return Explanation(plan, launch, list(launch.layout.passes(problem, requests)), passed_over)

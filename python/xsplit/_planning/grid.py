@@ -1,66 +1,50 @@
-"""The grid of a call's split kernel. It uses only what the host knows."""
+"""Sizes the grids of a call's split kernels. It uses only what the host knows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from math import prod
+from dataclasses import replace
+from math import ceil
+from typing import NamedTuple
 
 from .._problem.problem import Problem
+from .._problem.shapes import group_size
 from .._spec.targets import Costs
 from .folding import spread_limit
 from .kernels import Kernel, resident_teams, row_tiles
+from .layout import Layout, Route
 from .merge import MOST_SPLITS_AT_ONCE, invariant_merge_ways, merge_ways
 from .rules import UNSPLIT, Balanced, Schedule, ceil_div
-from .schedule import (
-    Extent,
-    Split,
-    line_tiles,
-    live_teams,
-    most_chunks,
-    most_tiles,
-    split_batch,
-)
-from .scratch import Scratch
+from .schedule import Extent, live_teams, most_chunks, most_tiles
+from .scratch import Scratch, most_slots
 
 _SHORT_ROWS = 8
-_MAX_TEAMS = 2**15
+_MAX_TEAMS = 2**15  # a grid's second axis has 16 bits
+# The blocks of a team read the same keys together, so L2 serves all but one. Beyond this many row
+# tiles that saves less than the keys which passes skip.
+_MOST_ROW_TILES = 4
+_EVEN_QUERIES = 0.75  # ragged queries that fill this share of batch x max_q_len count as equal
 
 
-@dataclass(frozen=True)
-class Layout:
-    """How one split kernel divides a call, and where its partial results go."""
+class Assignment(NamedTuple):
+    """A policy's choice for the requests with some counts of queries."""
 
     kernel: Kernel
     schedule: Schedule
-    kv_heads: int
-    row_tiles: int
-    teams: int
-    split_limit: int = 1  # every split's number is below it
-    token_slots: int = 0
-    split_slots: int = 0
-    merge_ways: int = 1  # threads that share one column's splits; it fixes the order of the sum
-    scratch: Scratch = Scratch()  # noqa: RUF009
-    merges: bool = False
-    spread_limit: int = 0  # a folding kernel spreads a line of up to this many tiles
+    q_lens: range
 
-    @property
-    def grid(self) -> tuple[int, int]:
-        return self.kv_heads * self.row_tiles, self.teams
 
-    def spreads(self, extents: Sequence[Extent]) -> bool:
-        """Whether teams take equal shares of the tiles, whatever split they belong to."""
-        return line_tiles(extents, self.kernel.tile) <= self.spread_limit
-
-    def splits_of(self, extents: Sequence[Extent]) -> list[list[Split]]:
-        splits = split_batch(self.schedule, extents, self.kernel.tile, self.teams, self.kernel.gap)
-        if self.split_limit == 1 and self.teams == len(extents) and not self.spread_limit:
-            # With a team for each unsplit request, the kernels take no shares.
-            return [[split._replace(team=split.request)] for (split,) in splits]
-        return splits
+def _team_tokens(problem: Problem, kernel: Kernel, q_len: int) -> int:
+    """How many query tokens a team holds. Longer queries are cut into passes of that many."""
+    shape = problem.shape
+    even = problem.tokens >= _EVEN_QUERIES * problem.batch * problem.max_q_len
+    tiles = row_tiles(kernel, shape, q_len)
+    if even and tiles <= _MOST_ROW_TILES and 2 * shape.kv_heads * tiles <= kernel.blocks:
+        return q_len
+    return min(q_len, row_tiles(kernel, shape) * kernel.rows // group_size(shape))
 
 
 def _even_teams(teams: int, batch: int, costs: Costs) -> int:
     """Slightly fewer teams, if equal requests then begin where shares begin."""
-    fewest = max(1, int(teams * costs.even_fit))
+    fewest = ceil(teams * costs.even_fit)
     if batch == 1:
         # The merge reads a power of two of splits at once, and a few more would double its threads.
         power = 1 << (teams.bit_length() - 1)
@@ -69,74 +53,114 @@ def _even_teams(teams: int, batch: int, costs: Costs) -> int:
     return next(fits, teams)
 
 
-def _unsplit_rounds(batch: int, teams: int, kernel: Kernel) -> float:
-    """In a last round that leaves blocks more of their SM, they are faster."""
+def _unsplit_waves(batch: int, teams: int, kernel: Kernel) -> float:
+    """In a last wave that leaves blocks more of their SM, they are faster."""
     if batch <= teams:
         return 1
     return ceil_div(batch * kernel.blocks_per_sm, teams) / kernel.blocks_per_sm
 
 
 def _balanced_teams(
-    problem: Problem, kernel: Kernel, schedule: Balanced, costs: Costs
+    problem: Problem, kernel: Kernel, schedule: Balanced, teams: int, passes: int, costs: Costs
 ) -> int | None:
-    """None where no request is worth splitting."""
-    shape, batch = problem.shape, problem.batch
-    teams = resident_teams(kernel, shape, problem.max_q_len)
-    if problem.ragged:
-        spare = kernel.blocks * costs.ragged_oversubscription * kernel.rows
-        teams = min(resident_teams(kernel, shape), spare // (shape.q_heads * problem.max_q_len))
-    if teams < 2:
-        return None
+    """How many of the resident `teams` to use, or None where no request is worth splitting."""
     tiles = most_tiles(problem, kernel.tile)
     # More splits than the merge has in flight would cost it a second trip to memory.
-    used = _even_teams(min(teams, batch * MOST_SPLITS_AT_ONCE), batch, costs)
-    used = live_teams(schedule, used, batch, batch * tiles, kernel.tile)
+    used = min(teams, passes * MOST_SPLITS_AT_ONCE)
+    if passes == problem.batch:
+        used = _even_teams(used, passes, costs)
+    used = live_teams(schedule, used, passes, passes * tiles, kernel.tile)
     saved: float = tiles - 1
     if problem.lengths_known:
-        saved = _unsplit_rounds(batch, teams, kernel) * tiles - ceil_div(batch * tiles, used)
+        saved = _unsplit_waves(passes, teams, kernel) * tiles - ceil_div(passes * tiles, used)
     return used if used > 1 and saved >= costs.merge_tiles * (1 + used / teams) else None
 
 
-def _lay_out_on(problem: Problem, kernel: Kernel, schedule: Schedule, costs: Costs) -> Layout:
-    shape, q_len = problem.shape, problem.max_q_len
-    tiling = (shape.kv_heads, row_tiles(kernel, shape, q_len))
+def _route(problem: Problem, assigned: Assignment, selects: bool, costs: Costs) -> Route:
+    """With `selects` it takes only some of the call's tokens, which needs passes."""
+    (kernel, schedule, q_lens), shape = assigned, problem.shape
+    held = _team_tokens(problem, kernel, q_lens[-1])
+    cuts = held < q_lens[-1]
+    passes = problem.batch + cuts * (problem.tokens // held)
+    teams = resident_teams(kernel, shape, held)
+    pass_tokens = held if cuts or selects else 0
+    route = Route(kernel, schedule, q_lens, row_tiles(kernel, shape, held), teams, pass_tokens)
     if isinstance(schedule, Balanced):
-        if teams := _balanced_teams(problem, kernel, schedule, costs):
-            ways = merge_ways(shape, problem.tokens, teams, costs)
-            scratch = Scratch.of(shape, problem.tokens, problem.tokens + teams * q_len)
-            return Layout(
-                kernel, schedule, *tiling, teams, teams, 1, q_len, ways, scratch, merges=True
-            )
+        if used := _balanced_teams(problem, kernel, schedule, teams, passes, costs):
+            return route._replace(teams=used, splits=used)
         schedule = UNSPLIT
     tiles = most_tiles(problem, kernel.tile)
     longest = Extent(0, problem.max_keys - 1, problem.max_extra_keys - 1)
     chunks = most_chunks(schedule, tiles, longest, kernel.tile)
-    limit = spread_limit(problem, kernel, schedule, costs)
-    if chunks == 1 and not limit:
-        # The merge also writes the rows of ragged tokens that no request owns.
-        scratch = Scratch.of(shape, problem.tokens, 0) if problem.ragged else Scratch()
+    limit = 0 if cuts else spread_limit(replace(problem, max_q_len=held), kernel, schedule, costs)
+    if chunks == 1 and not (limit or pass_tokens):
         teams = min(problem.batch, _MAX_TEAMS)
-        return Layout(kernel, schedule, *tiling, teams, scratch=scratch, merges=problem.ragged)
-    teams = resident_teams(kernel, shape, 1 if problem.ragged else q_len)
-    # A folding kernel's splits are long. Teams without one would crowd the others onto few SMs.
-    teams = min(teams, problem.batch * (chunks if kernel.folds and not limit else tiles))
-    ways = invariant_merge_ways(shape, schedule.max_chunks, costs)
-    slots = problem.tokens * chunks if chunks > 1 else 0
-    scratch = Scratch.of(shape, problem.tokens, slots, limit, tiling[1] * kernel.spread_bytes)
-    merges = chunks > 1 or problem.ragged
-    return Layout(kernel, schedule, *tiling, teams, chunks, chunks, 1, ways, scratch, merges, limit)
+    else:
+        # A folding kernel's splits are long. Teams without one would crowd the others onto few SMs.
+        teams = min(teams, passes * (chunks if kernel.folds and not limit else tiles))
+    return route._replace(schedule=schedule, teams=teams, splits=chunks, spread_limit=limit)
+
+
+def _fitted_route(
+    problem: Problem, kernels: Sequence[Kernel], assigned: Assignment, selects: bool, costs: Costs
+) -> Route:
+    """On the assigned kernel, or on a shorter one of `kernels` that gives the same bits."""
+    route, kernel = _route(problem, assigned, selects, costs), assigned.kernel
+    # Half the rows make a latent tile faster, and an idle GPU has blocks for the other half.
+    is_latent = problem.shape.operator != "decode"
+    may_shorten = is_latent and (kernel.folds or isinstance(assigned.schedule, Balanced))
+    half_idle = 2 * route.row_tiles * route.teams <= kernel.blocks
+    if may_shorten and kernel.rows == 2 * _SHORT_ROWS and half_idle:
+        for shorter in kernels:
+            if (shorter.family, shorter.rows) == (kernel.family, _SHORT_ROWS):
+                return _route(problem, assigned._replace(kernel=shorter), selects, costs)
+    return route
+
+
+def _rounds(tokens: int, most: int) -> tuple[range, ...]:
+    """Equal ones, of at most `most` tokens."""
+    size = ceil_div(tokens, ceil_div(tokens, max(1, most)))
+    return tuple(range(first, min(first + size, tokens)) for first in range(0, tokens, size))
 
 
 def lay_out(
-    problem: Problem, kernels: Sequence[Kernel], kernel: Kernel, schedule: Schedule, costs: Costs
+    problem: Problem,
+    kernels: Sequence[Kernel],
+    assignments: Sequence[Assignment],
+    schedule: Schedule,
+    costs: Costs,
+    fills_unowned: bool,
 ) -> Layout:
-    """On `kernel`, or on a shorter one of `kernels` that gives the same bits."""
-    layout = _lay_out_on(problem, kernel, schedule, costs)
-    # Half the rows make a latent tile faster, and an idle GPU has blocks for the other half.
-    is_latent = problem.shape.operator != "decode"
-    may_shorten = is_latent and (kernel.folds or isinstance(schedule, Balanced))
-    if may_shorten and kernel.rows == 2 * _SHORT_ROWS and 2 * prod(layout.grid) <= kernel.blocks:
-        for shorter in kernels:
-            if (shorter.family, shorter.rows) == (kernel.family, _SHORT_ROWS):
-                return _lay_out_on(problem, shorter, schedule, costs)
-    return layout
+    """`schedule` is the plan's, from which the merge takes its order under a fixed rule.
+
+    The merge writes the rows of ragged tokens that no request owns, unless a split kernel with no
+    scratch `fills_unowned` ones itself.
+    """
+    shape, tokens = problem.shape, problem.tokens
+    routed = len(assignments) > 1
+    routes = [_fitted_route(problem, kernels, each, routed, costs) for each in assignments]
+    splits, tallest = max(route.splits for route in routes), routes[-1]
+    if splits == 1:
+        token_slots, split_slots, ways = 0, 0, 1
+    elif isinstance(schedule, Balanced):
+        token_slots, split_slots = 1, tallest.team_tokens
+        ways = merge_ways(shape, tokens, splits, costs)
+    else:
+        token_slots, split_slots = splits, 1
+        ways = invariant_merge_ways(shape, schedule.max_chunks, costs)
+    team_slots = splits * split_slots if isinstance(schedule, Balanced) else 0
+    rounds = _rounds(
+        tokens, (most_slots(shape) - team_slots) // token_slots if splits > 1 else tokens
+    )
+    if len(rounds) > 1:
+        # A round can end within a request, whose tiles then have no one place to be spread from.
+        routes = [r._replace(pass_tokens=r.team_tokens, spread_limit=0) for r in routes]
+    spread = [(r.spread_limit, r.row_tiles * r.kernel.spread_bytes) for r in routes]
+    needs_scratch = splits > 1 or any(limit for limit, _ in spread)
+    if not needs_scratch and (fills_unowned or not problem.ragged):
+        return Layout(tuple(routes), shape.kv_heads, rounds)
+    scratch = Scratch.of(shape, tokens, len(rounds[0]) * token_slots + team_slots, spread)
+    merges = splits > 1 or problem.ragged
+    return Layout(
+        tuple(routes), shape.kv_heads, rounds, scratch, merges, token_slots, split_slots, ways
+    )

@@ -111,12 +111,13 @@ def _best_fit(kernels: Sequence[Kernel], rows: int) -> Kernel:
     return next((k for k in reversed(kernels) if 2 * rows > k.rows), kernels[0])
 
 
-def choose_kernel(kernels: Sequence[Kernel], shape: Shape, q_len: int, invariant: bool) -> Kernel:
-    """Where results must be `invariant`, the heads alone pick the family."""
-    if invariant:
-        family = _best_fit(kernels, group_size(shape)).family
-        kernels = [kernel for kernel in kernels if kernel.family == family]
+def choose_kernel(kernels: Sequence[Kernel], shape: Shape, q_len: int) -> Kernel:
     return _best_fit(kernels, group_size(shape) * q_len)
+
+
+def family_of(kernels: Sequence[Kernel], kernel: Kernel) -> list[Kernel]:
+    """Those that give a row the same bits as `kernel`."""
+    return [other for other in kernels if other.family == kernel.family]
 
 
 def row_tiles(kernel: Kernel, shape: Shape, q_len: int = 1) -> int:

@@ -1,5 +1,7 @@
 """A launch: all that one call submits to the GPU, as plain data."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -10,11 +12,11 @@ from .._spec.targets import Target
 from .._spec.variants import triton
 from .._spec.variants.variant import Variant
 from .folding import finisher_grid
-from .grid import Layout
 from .kernels import native_variants, split_variants
+from .layout import Layout
 from .merge import native_merge, triton_merge
 from .plan import Plan, layout_for
-from .scalars import scalar_fields
+from .scalars import call_fields, step_fields
 from .scratch import Scratch
 
 
@@ -33,7 +35,7 @@ class Step(NamedTuple):
 class Launch(NamedTuple):
     steps: tuple[Step, ...]  # in the order of the stream
     scratch: Scratch
-    layout: Layout  # of the split kernel
+    layout: Layout
 
 
 def _adapted(variant: Variant, operands: Operands, fields: abi.Scalars) -> Variant:
@@ -48,27 +50,39 @@ def _adapted(variant: Variant, operands: Operands, fields: abi.Scalars) -> Varia
     )
 
 
+def _merge(
+    plan: Plan, target: Target, problem: Problem, layout: Layout, tokens: range
+) -> tuple[Variant, tuple[int, int]]:
+    ways, sm_count = layout.merge_ways, plan.device.sm_count
+    if plan.backend == "triton":
+        return triton_merge(problem, plan.schedule, layout.tallest.teams, ways, target, sm_count)
+    return native_merge(problem.shape, len(tokens), ways, target, sm_count)
+
+
 def _steps(
     plan: Plan, target: Target, problem: Problem, layout: Layout, operands: Operands, out: Tensor
-) -> tuple[Step, ...]:
-    """The split kernel, and the finisher and the merge where they are needed."""
-    backend, sm_count, ways = plan.backend, plan.device.sm_count, layout.merge_ways
-    serving = split_variants(backend, target, problem.shape)
-    split = next(variant for variant in serving if variant.name == layout.kernel.name)
-    if backend == "torch":
-        return (Step(split, layout.grid, b""),)
-    fields = scalar_fields(problem, layout, operands, out)
-    kernels = [(_adapted(split, operands, fields) if backend == "triton" else split, layout.grid)]
-    if split.folding and layout.spread_limit:
-        finisher = native_variants(target)[split.folding.finisher]
-        grid = finisher_grid(problem, split.folding, finisher, layout.split_limit, sm_count)
-        kernels.append((finisher, grid))
-    if layout.merges and backend == "triton":
-        kernels.append(triton_merge(problem, layout.schedule, layout.teams, ways, target, sm_count))
-    elif layout.merges:
-        kernels.append(native_merge(problem, ways, target, sm_count))
-    scalars = abi.pack_scalars(fields)
-    return tuple(Step(variant, grid, scalars) for variant, grid in kernels)
+) -> Iterator[Step]:
+    """In each round, every route's split kernel and finisher, and then the merge."""
+    serving = {v.name: v for v in split_variants(plan.backend, target, problem.shape)}
+    if plan.backend == "torch":
+        yield Step(serving[layout.tallest.kernel.name], layout.grid(layout.tallest), b"")
+        return
+    common = call_fields(problem, layout, operands, out)
+    for tokens in layout.rounds:
+        for route in layout.routes:
+            scalars = abi.pack_scalars({**common, **step_fields(problem, layout, route, tokens)})
+            split = serving[route.kernel.name]
+            if plan.backend == "triton":
+                split = _adapted(split, operands, common)
+            yield Step(split, layout.grid(route), scalars)
+            if split.folding and route.spread_limit:
+                finisher = native_variants(target)[split.folding.finisher]
+                own = replace(problem, max_q_len=route.team_tokens)
+                sm_count = plan.device.sm_count
+                grid = finisher_grid(own, split.folding, finisher, layout.split_limit, sm_count)
+                yield Step(finisher, grid, scalars)
+        if layout.merges:
+            yield Step(*_merge(plan, target, problem, layout, tokens), scalars)
 
 
 def launch_for(
@@ -76,4 +90,6 @@ def launch_for(
 ) -> Launch:
     """It serves all calls whose tensors have these shapes, strides, dtypes and alignment."""
     layout = layout_for(plan, problem)
-    return Launch(_steps(plan, target, problem, layout, operands, out), layout.scratch, layout)
+    return Launch(
+        tuple(_steps(plan, target, problem, layout, operands, out)), layout.scratch, layout
+    )

@@ -40,16 +40,16 @@ def _native_merges(target: Target) -> list[Variant]:
 
 
 def native_merge(
-    problem: Problem, ways: int, target: Target, sm_count: int
+    shape: Shape, tokens: int, ways: int, target: Target, sm_count: int
 ) -> tuple[Variant, tuple[int, int]]:
     """The first variant of which the device holds all the blocks at once, or else the last."""
-    columns = problem.shape.q_heads * problem.shape.value_dim // _COLUMN_DIMS
+    columns = shape.q_heads * shape.value_dim // _COLUMN_DIMS
     for variant in _native_merges(target):
         across = ceil_div(columns * ways, variant.threads)
-        tokens = max(1, variant.blocks_per_sm * sm_count // across)
-        if tokens >= problem.tokens:
+        resident = max(1, variant.blocks_per_sm * sm_count // across)
+        if resident >= tokens:
             break
-    return variant, (across, min(problem.tokens, tokens))
+    return variant, (across, min(tokens, resident))
 
 
 def triton_merge(

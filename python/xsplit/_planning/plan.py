@@ -22,9 +22,10 @@ from .._problem.shapes import Shape
 from .._spec.targets import DeviceFacts
 from . import stored
 from .choices import BACKENDS, chunk_rule
-from .grid import Layout, lay_out
+from .grid import Assignment, lay_out
 from .kernels import Kernel, choose_kernel, resident_teams, row_tiles, split_kernels, target_of
-from .policies import POLICIES, kernels_for, schedule_for
+from .layout import Layout
+from .policies import POLICIES, Band, bands_for, kernels_for, schedule_for
 from .rules import ChunkRule, Schedule
 from .scratch import scratch_bound
 
@@ -62,8 +63,12 @@ class Plan:
     @cached_property
     def scratch_bytes(self) -> int:
         """The most scratch that any call on this plan uses."""
-        keys, costs = self.max_seq_len or MAX_KEYS, target_of(self.device).costs
-        return scratch_bound(self.shape, self.kernels, self.schedule, self.max_rows, keys, costs)
+        rules = [(kernel, band.schedule) for band in self._bands for kernel in band.kernels]
+        return scratch_bound(self.shape, rules, self.max_rows, self.max_seq_len or MAX_KEYS)
+
+    @cached_property
+    def _bands(self) -> list[Band]:
+        return bands_for(self.policy, self.shape, self.kernels, self.schedule, self.own_rule)
 
     @property
     def kernel(self) -> str:
@@ -146,7 +151,8 @@ class Plan:
         )
 
     def _kernel_for(self, q_len: int) -> Kernel:
-        return choose_kernel(self.kernels, self.shape, q_len, invariant=self.policy != "tuned")
+        band = next(band for band in reversed(self._bands) if band.first_q_len <= q_len)
+        return choose_kernel(band.kernels, self.shape, q_len)
 
 
 def make_plan(choices: stored.Choices, kernels: tuple[Kernel, ...]) -> Plan:
@@ -202,6 +208,19 @@ def check_fits(plan: Plan, problem: Problem) -> None:
     check_scratch_device(plan, problem.device)
 
 
+def _assignments(plan: Plan, problem: Problem) -> list[Assignment]:
+    """One for each band that a request of the call can be in."""
+    bands = [band for band in plan._bands if band.first_q_len <= problem.max_q_len]
+    if not problem.ragged:
+        bands = bands[-1:]
+    ends = [*(band.first_q_len for band in bands[1:]), problem.max_q_len + 1]
+    return [
+        Assignment(plan._kernel_for(end - 1), band.schedule, range(band.first_q_len, end))
+        for band, end in zip(bands, ends, strict=True)
+    ]
+
+
 def layout_for(plan: Plan, problem: Problem) -> Layout:
-    kernel, costs = plan._kernel_for(problem.max_q_len), target_of(plan.device).costs
-    return lay_out(problem, plan.kernels, kernel, plan.schedule, costs)
+    assignments, costs = _assignments(plan, problem), target_of(plan.device).costs
+    fills_unowned = plan.backend in ("cuda", "torch")
+    return lay_out(problem, plan.kernels, assignments, plan.schedule, costs, fills_unowned)

@@ -1,23 +1,25 @@
-"""The schedule that each policy uses. It depends on the shape and the device, never on a call."""
+"""The kernel and the schedule that each policy gives a request. No other request changes them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from .._problem.checks.scalars import MAX_SPLITS
 from .._problem.shapes import MlaShape, Shape, SparseShape, group_size
 from .folding import folded_chunk, prefer_folding
-from .kernels import Kernel, choose_kernel, resident_teams
+from .kernels import Kernel, choose_kernel, family_of, resident_teams
 from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 
 POLICIES = ("tuned", "pin", "per_token")
 
 # Fixed splits need scratch for every chunk of every row, so this caps their count.
-_SCRATCH_PER_TOKEN = 2 << 20
-_LEVELS = 8
+_SCRATCH_PER_TOKEN = 4 << 20
+_EVEN_KEYS = 2**21  # the chunks at fixed positions reach this far; the last one takes all the rest
+_MANY_ROWS = 32  # beyond this, a split also has a pipeline of warpgroups to fill and drain
 
 
-def _keys_per_partial(shape: Shape) -> int:
+def _keys_per_partial(shape: Shape, q_len: int = 1) -> int:
     """How many keys take as many bytes as the partial result of one split."""
-    return ceil_div(group_size(shape) * shape.value_dim * 4, shape.key_bytes)
+    return ceil_div(group_size(shape) * q_len * shape.value_dim * 4, shape.key_bytes)
 
 
 def kernels_for(
@@ -29,29 +31,65 @@ def kernels_for(
     return prefer_folding(kernels)
 
 
-def _chunk(policy: str, shape: Shape, kernel: Kernel) -> int:
+def _chunk(policy: str, shape: Shape, kernel: Kernel, q_len: int) -> int:
     """A fixed chunk is paid for in full batches too, so it must dwarf its partial result."""
     if kernel.folds:
         return folded_chunk(shape, kernel)
-    least = 512 if policy == "pin" and isinstance(shape, MlaShape) else 128
-    return 1 << (max(least, 4 * _keys_per_partial(shape)) - 1).bit_length()
+    costly = isinstance(shape, MlaShape) or group_size(shape) * q_len > _MANY_ROWS
+    least = 512 if policy == "pin" and costly else 128
+    return 1 << (max(least, 4 * _keys_per_partial(shape, q_len)) - 1).bit_length()
 
 
-def schedule_for(policy: str, shape: Shape, kernels: Sequence[Kernel]) -> Schedule:
-    kernel = choose_kernel(kernels, shape, 1, invariant=True)
+def _positional(chunk: int, wanted: int, most: int) -> Positional:
+    """The most chunks a level, up to `wanted`, with which `most` chunks reach far enough."""
+
+    def levels(level_chunks: int) -> int:
+        return ceil_div(_EVEN_KEYS, chunk * level_chunks).bit_length()
+
+    width = next((n for n in range(wanted, 1, -1) if n * levels(n) <= most), 1)
+    return Positional(chunk, width, width * levels(width))
+
+
+def schedule_for(policy: str, shape: Shape, kernels: Sequence[Kernel], q_len: int = 1) -> Schedule:
+    kernel = choose_kernel(kernels, shape, q_len)
     if policy == "tuned":
         # A second tile is soon read, but a split of many rows must outweigh its partial result.
         keys = _keys_per_partial(shape)
         return Balanced(keys if keys > 2 * kernel.tile else kernel.tile)
-    chunk = _chunk(policy, shape, kernel)
-    teams = max(2, resident_teams(kernel, shape))
-    affordable = _SCRATCH_PER_TOKEN // (shape.q_heads * shape.value_dim * 4)
-    most = max(_LEVELS, min(MAX_SPLITS, affordable))
+    chunk = min(_chunk(policy, shape, kernel, q_len), 2**16)
+    teams = max(2, resident_teams(kernel, shape, q_len))
+    most = max(8, _SCRATCH_PER_TOKEN // (shape.q_heads * shape.value_dim * 4))
     # Index lists are often padded, so their width must not move a split even under "pin".
     if isinstance(shape, SparseShape):
-        level_chunks = min(4 if kernel.folds else 2, most // _LEVELS)
-    elif policy == "per_token":
-        level_chunks = min(teams // 2, most // _LEVELS)
-    else:
-        return SplitConfig(chunk, min(teams, most))
-    return Positional(min(chunk, 2**16), level_chunks, level_chunks * _LEVELS)
+        level_chunks = min(4 if kernel.folds else 2, max(1, most // 16))
+        return Positional(chunk, level_chunks, 8 * level_chunks)
+    if policy == "per_token":
+        return _positional(chunk, teams // 2, most)
+    return SplitConfig(chunk, min(teams, most, MAX_SPLITS))
+
+
+class Band(NamedTuple):
+    """The requests with at least `first_q_len` queries, and too few for the next band."""
+
+    first_q_len: int
+    kernels: Sequence[Kernel]
+    schedule: Schedule
+
+
+def bands_for(
+    policy: str, shape: Shape, kernels: Sequence[Kernel], schedule: Schedule, own_rule: bool
+) -> list[Band]:
+    """Under "pin" a request's own count of queries picks its family of kernels.
+
+    "per_token" promises the same bits for any count, so there the heads alone pick it.
+    """
+    if policy == "tuned":
+        return [Band(0, kernels, schedule)]
+    bands = [Band(0, family_of(kernels, choose_kernel(kernels, shape, 1)), schedule)]
+    if policy == "pin" and not isinstance(shape, SparseShape):
+        for q_len in range(2, kernels[-1].rows // group_size(shape) + 2):
+            kernel = choose_kernel(kernels, shape, q_len)
+            if kernel not in bands[-1].kernels:
+                rule = schedule if own_rule else schedule_for(policy, shape, kernels, q_len)
+                bands.append(Band(q_len, family_of(kernels, kernel), rule))
+    return bands

@@ -10,6 +10,8 @@ from .._errors import ArgumentError, ArgumentTypeError
 from .._problem.checks.scalars import MAX_KEYS, MAX_SPLITS, integer
 from .._spec.abi import MAX_STEPS
 
+_MOST_LEVELS = 16  # of a Positional rule
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -124,9 +126,8 @@ class Positional:
 
     def __post_init__(self) -> None:
         integer("level_chunks", self.level_chunks, 1, MAX_SPLITS)
-        # These bounds keep every boundary within 32 bits.
         integer("chunk_tokens", self.chunk_tokens, 1, 2**16)
-        integer("max_chunks", self.max_chunks, 1, min(MAX_SPLITS, 8 * self.level_chunks))
+        integer("max_chunks", self.max_chunks, 1, _MOST_LEVELS * self.level_chunks)
 
     def first_tile(self, chunk: int, tile: int) -> int:
         level, within = divmod(chunk, self.level_chunks)

@@ -10,7 +10,7 @@ from .._problem.shapes import group_size
 from .._spec import abi
 from .._spec.cache_formats import FORMATS
 from .._spec.operators import kernel_settings
-from .grid import Layout
+from .layout import Layout, Route
 from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 
 
@@ -88,8 +88,28 @@ def _schedule_fields(schedule: Schedule, tile: int) -> abi.Scalars:
     }
 
 
-def scalar_fields(problem: Problem, layout: Layout, operands: Operands, out: Tensor) -> abi.Scalars:
-    """A value for each of `abi.SCALARS`."""
+def step_fields(problem: Problem, layout: Layout, route: Route, tokens: range) -> abi.Scalars:
+    """Those of `abi.SCALARS` that differ between the routes and the rounds of a call."""
+    shape, scratch = problem.shape, layout.scratch
+    # Kernels number slots from token 0, and each round's first token takes the first slot.
+    skipped_bytes = tokens.start * layout.token_slots * shape.q_heads * 4
+    return {
+        **_schedule_fields(route.schedule, route.kernel.tile),
+        "partial_lse_offset": scratch.lse_offset - skipped_bytes,
+        "partial_out_offset": scratch.out_offset - skipped_bytes * shape.value_dim,
+        "spread_limit": route.spread_limit,
+        "pass_tokens": route.pass_tokens,
+        "least_q_len": route.q_lens[0],
+        "most_q_len": route.q_lens[-1],
+        "token_begin": tokens.start,
+        "token_end": tokens.stop,
+        "teams": route.teams,
+        "row_tiles": route.row_tiles,
+    }
+
+
+def call_fields(problem: Problem, layout: Layout, operands: Operands, out: Tensor) -> abi.Scalars:
+    """The rest of `abi.SCALARS`."""
     shape, scratch = problem.shape, layout.scratch
     return {
         **_row_strides("q", operands.q),
@@ -104,17 +124,8 @@ def scalar_fields(problem: Problem, layout: Layout, operands: Operands, out: Ten
         **_list_layout("extra", operands.extra_indices),
         **_paging("", operands.k),
         **_paging("extra_", operands.extra),
-        **_schedule_fields(layout.schedule, layout.kernel.tile),
-        "partial_lse_offset": scratch.lse_offset,
-        "partial_out_offset": scratch.out_offset,
         "place_offset": scratch.place_offset,
         "tile_result_offset": scratch.tile_result_offset,
-        "spread_limit": layout.spread_limit,
-        "pass_tokens": 0,
-        "least_q_len": 0,
-        "most_q_len": problem.max_q_len,
-        "token_begin": 0,
-        "token_end": problem.tokens,
         "flags": _flags(problem, operands),
         "batch": problem.batch,
         "tokens": problem.tokens,
@@ -132,8 +143,6 @@ def scalar_fields(problem: Problem, layout: Layout, operands: Operands, out: Ten
         "v_scale_stride": int(operands.v_scales is not None and operands.v_scales.numel() > 1),
         **{name: getattr(problem, name) or 0 for name in kernel_settings(int)},
         **{name: getattr(problem, name) or 0.0 for name in kernel_settings(float)},
-        "teams": layout.teams,
-        "row_tiles": layout.row_tiles,
         "merges": int(scratch.size > 0),
         "merge_ways": layout.merge_ways,
         "token_slots": layout.token_slots,

@@ -1,7 +1,8 @@
 """The work schedule, on the host. Every kernel computes exactly this from the live lengths.
 
 The tiles of all requests form one line, and each team takes an equal share of it. A team is one
-block for each KV head and row tile. Under `Balanced` a share's ends cut requests; under the other
+block for each KV head and row tile. A query too long for one team goes onto the line in passes,
+each like a request of its own, so that a request costs what its own queries cost. Under `Balanced` a share's ends cut requests; under the other
 rules requests are cut beforehand, and a split goes to the team whose share holds its first tile.
 In a ragged batch a gap precedes each request, so that a share of many short ones has fewer tiles.
 A folding kernel spreads a short line: its splits stay, but each team takes the tiles of its share.
@@ -30,8 +31,29 @@ def dense_extent(length: int, q_len: int, start: int, window: int | None) -> Ext
     return Extent(begin, length) if q_len and begin < length else Extent(0, 0)
 
 
+class Queries(NamedTuple):
+    """The query tokens of a request, or of one pass of it, and the keys that they see."""
+
+    tokens: range
+    extent: Extent
+
+
+def passes_of(problem: Problem, whole: Queries, size: int, within: range) -> Iterator[Queries]:
+    """A request's tokens that lie `within` a round, `size` at a time."""
+    begin, end, extra = whole.extent
+    last = min(whole.tokens.stop, within.stop)
+    looks_back_only = problem.causal and "draft_mask" not in problem.features
+    for first in range(max(whole.tokens.start, within.start), last, size):
+        tokens = range(first, min(first + size, last))
+        position = end - (whole.tokens.stop - first)
+        own_begin = max(begin, position + 1 - problem.window) if problem.window else begin
+        own_end = min(end, position + len(tokens)) if looks_back_only else end
+        seen = (own_begin, own_end) if own_begin < own_end else (0, 0)
+        yield Queries(tokens, Extent(*seen, extra))
+
+
 class Split(NamedTuple):
-    request: int
+    request: int  # its place among those on the line
     number: int  # consecutive within a request, but not always from 0
     team: int
     tiles: range  # tile t holds keys t * tile and up
@@ -105,7 +127,7 @@ def live_teams(schedule: Schedule, teams: int, batch: int, total: int, tile: int
 
 
 def _fixed_splits(
-    schedule: Schedule, extent: Extent, tile: int
+    schedule: Schedule, extent: Extent, whole: Extent, tile: int
 ) -> Iterator[tuple[int, range, range]]:
     assert not isinstance(schedule, Balanced)
     runs = _Runs.of(extent, tile)
@@ -117,22 +139,33 @@ def _fixed_splits(
             yield number, *runs.abreast(schedule.first_tile(number, tile), stop)
         return
     # Each list starts on a tile of its own, so main counts whole tiles when extra follows it.
-    keys = runs.main * tile + extent.extra if extent.extra else extent.end - runs.first * tile
-    chunk = schedule.chunk(keys, tile) // tile
-    for number, begin in enumerate(range(0, runs.cost, chunk)):
-        yield number, *runs.joined(begin, begin + chunk)
+    origin, main, _ = _Runs.of(whole, tile)
+    keys = main * tile + whole.extra if whole.extra else whole.end - origin * tile
+    chunk, skipped = schedule.chunk(keys, tile) // tile, max(0, runs.first - origin)
+    for number in range(skipped // chunk, ceil_div(skipped + runs.cost, chunk)):
+        begin = number * chunk - skipped
+        yield number, *runs.joined(max(0, begin), begin + chunk)
 
 
 def split_batch(
-    schedule: Schedule, extents: Sequence[Extent], tile: int, teams: int, gap: int = 0
+    schedule: Schedule,
+    extents: Sequence[Extent],
+    tile: int,
+    teams: int,
+    gap: int = 0,
+    wholes: Sequence[Extent] | None = None,
 ) -> list[list[Split]]:
-    """The splits of each request. Every request has at least one."""
+    """The splits of each request. Every request has at least one.
+
+    With `wholes`, `extents` are passes of those requests, and fixed splits keep their borders.
+    """
     all_runs = [_Runs.of(extent, tile) for extent in extents]
     total = sum(runs.cost for runs in all_runs)
     if not total:
         return []
     teams = live_teams(schedule, teams, len(extents), total, tile)
-    if total == len(extents) * all_runs[0].cost or total < GAPS_IN_A_SHARE * gap * teams:
+    even = wholes is None and total == len(extents) * all_runs[0].cost
+    if even or total < GAPS_IN_A_SHARE * gap * teams:
         gap = 0
     total += gap * len(extents)
 
@@ -151,7 +184,9 @@ def split_batch(
                 splits.append(Split(request, team, team, *runs.joined(begin, end)))
         else:
             position = offset
-            for number, main, extra in _fixed_splits(schedule, extent, tile):
+            for number, main, extra in _fixed_splits(
+                schedule, extent, (wholes or extents)[request], tile
+            ):
                 splits.append(Split(request, number, team_at(position), main, extra))
                 position += len(main) + len(extra)
         batch.append(splits)

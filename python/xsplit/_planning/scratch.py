@@ -4,13 +4,18 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from .._problem.shapes import Shape
-from .._spec.targets import Costs
 from .folding import most_spread_tiles
 from .kernels import Kernel, resident_teams
 from .rules import Balanced, Schedule, ceil_div
 from .schedule import Extent, most_chunks
 
 _SCRATCH_ALIGNMENT = 256
+_MOST_PARTIAL_BYTES = 768 << 20  # a call that could leave more runs in rounds
+
+
+def most_slots(shape: Shape) -> int:
+    """A slot holds one split of one token, for all heads."""
+    return _MOST_PARTIAL_BYTES // (shape.q_heads * (shape.value_dim + 1) * 4)
 
 
 class Scratch(NamedTuple):
@@ -23,8 +28,10 @@ class Scratch(NamedTuple):
     tile_result_offset: int = 0
 
     @classmethod
-    def of(cls, shape: Shape, tokens: int, slots: int, tiles: int = 0, tile_bytes: int = 0) -> Self:
-        """With room for `tiles` spread ones."""
+    def of(
+        cls, shape: Shape, tokens: int, slots: int, spread: Sequence[tuple[int, int]] = ()
+    ) -> Self:
+        """With room for any one of `spread`: a count of tiles, and the bytes that each leaves."""
 
         def after(start: int, size: int) -> int:
             return start + ceil_div(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
@@ -32,26 +39,27 @@ class Scratch(NamedTuple):
         lses = after(0, tokens * 8)
         outs = after(lses, slots * shape.q_heads * 4)
         end = outs + slots * shape.q_heads * shape.value_dim * 4
+        tiles = max((count for count, _ in spread), default=0)
         if not tiles:
             return cls(lses, outs, end)
         results = after(end, tiles * 4)
-        return cls(lses, outs, results + tiles * tile_bytes, end, results)
+        return cls(lses, outs, results + max(n * size for n, size in spread), end, results)
 
 
 def scratch_bound(
-    shape: Shape, kernels: Sequence[Kernel], schedule: Schedule, rows: int, keys: int, costs: Costs
+    shape: Shape, rules: Sequence[tuple[Kernel, Schedule]], rows: int, keys: int
 ) -> int:
     """Bytes enough for any call with up to `rows` query tokens and `keys` keys a request."""
 
-    def slots(kernel: Kernel) -> int:
+    def slots(kernel: Kernel, schedule: Schedule) -> int:
         if isinstance(schedule, Balanced):
-            spare = kernel.blocks * costs.ragged_oversubscription * kernel.rows // shape.q_heads
-            return rows + min(spare, resident_teams(kernel, shape) * rows)
+            held = kernel.blocks * kernel.rows // shape.q_heads
+            of_teams = min(held, resident_teams(kernel, shape) * rows)
+            return min(rows + of_teams, max(most_slots(shape), 1 + of_teams))
         # Main and extra may each end in a partial tile.
         tiles = ceil_div(keys, kernel.tile) + (shape.operator == "sparse_decode")
         chunks = most_chunks(schedule, tiles, Extent(0, keys - 1), kernel.tile)
-        return rows * chunks if chunks > 1 else 0
+        return min(rows * chunks, max(most_slots(shape), chunks)) if chunks > 1 else 0
 
-    most = max(map(slots, kernels))
-    spread = [(most_spread_tiles(k), k.spread_bytes) for k in kernels if k.folds]
-    return max(Scratch.of(shape, rows, most, *tiles).size for tiles in [(0, 0), *spread])
+    spread = [(most_spread_tiles(k), k.spread_bytes) for k, _ in rules if k.folds]
+    return Scratch.of(shape, rows, max(slots(*rule) for rule in rules), spread).size

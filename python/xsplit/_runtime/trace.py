@@ -59,10 +59,10 @@ def record(plan: Plan, problem: Problem, launch: Launch, scratch: Tensor | None)
     entry = CallRecord(
         problem.shape.operator,
         plan.backend,
-        launch.layout.kernel.name,
+        launch.layout.tallest.kernel.name,
         plan.policy,
-        launch.layout.schedule.label,
-        launch.layout.grid,
+        launch.layout.tallest.schedule.label,
+        launch.layout.grid(launch.layout.tallest),
         launch.scratch.size,
         problem.tokens,
         scratch,

@@ -15,8 +15,6 @@ class Costs:
     merge_threads: int  # beyond this many, more threads make a merge no faster
     finisher_keys: int  # the time to launch a finisher, in keys that one block could read
     even_fit: float  # the share of the GPU to keep when teams are dropped to divide the batch
-    # Ragged queries leave row tiles idle, so their teams may oversubscribe the GPU by this factor.
-    ragged_oversubscription: int
 
 
 _HOPPER_COSTS = Costs(
@@ -24,7 +22,6 @@ _HOPPER_COSTS = Costs(
     merge_threads=2**16,
     finisher_keys=72,
     even_fit=0.85,
-    ragged_oversubscription=4,
 )
 
 

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ..._eager.attention import Batch, Request, attend
 from ..._eager.merge import merge_states
-from ..._planning.grid import Layout
 from ..._planning.kernels import TORCH_VARIANT, Kernel, split_kernels, target_of
 from ..._planning.launch import Launch
+from ..._planning.layout import Layout
 from ..._planning.rules import Balanced
-from ..._planning.schedule import Split, split_batch
+from ..._planning.schedule import Queries, Split
 from ..._problem.problem import Operands, Problem
 from ..._problem.shapes import Shape
 from ..._spec.targets import DeviceFacts
@@ -69,12 +69,12 @@ def _run(
         batch = Batch(problem, operands, torch.float64)
         outs, lses = batch.finish(*batch.empty_state())
         records = torch.zeros(problem.tokens, 2, dtype=torch.int32, device="cpu")
-        extents = [request.extent for request in batch.requests]
-        schedule = split_batch(layout.schedule, extents, _TILE, layout.teams)
-        for request, splits in zip(batch.requests, schedule, strict=True):
+        requests = [Queries(request.tokens, request.extent) for request in batch.requests]
+        for index, own, route, splits, _ in layout.passes(problem, requests):
+            request = batch.requests[index]
             # Token by token under the invariant policies: a product's rounding follows its shape.
-            step = len(request.tokens) if isinstance(layout.schedule, Balanced) else 1
-            for first in request.tokens[:: max(1, step)]:
+            step = len(own) if isinstance(route.schedule, Balanced) else 1
+            for first in own[:: max(1, step)]:
                 rows = slice(first, first + step)
                 tokens = range(first, first + step)
                 outs[rows], lses[rows] = _split_and_merge(batch, request, tokens, splits)

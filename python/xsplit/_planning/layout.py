@@ -1,0 +1,94 @@
+"""How a call lies on the GPU: its routes, its rounds and where partial results go."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .._problem.problem import Problem
+from .kernels import Kernel
+from .rules import Schedule
+from .schedule import Extent, Queries, Split, line_tiles, passes_of, split_batch
+from .scratch import Scratch
+
+
+class Route(NamedTuple):
+    """One split kernel, and the requests that it takes."""
+
+    kernel: Kernel
+    schedule: Schedule
+    q_lens: range  # it takes the requests with this many queries
+    row_tiles: int
+    teams: int
+    pass_tokens: int  # 0 where it takes every request whole
+    splits: int = 1  # every split's number is below it
+    spread_limit: int = 0  # a folding kernel spreads a line of up to this many tiles
+
+    @property
+    def team_tokens(self) -> int:
+        """The most query tokens that a team holds at once."""
+        return self.pass_tokens or self.q_lens[-1]
+
+
+class Pass(NamedTuple):
+    """Some queries of one request, as a route schedules them."""
+
+    request: int
+    tokens: range
+    route: Route
+    splits: list[Split]
+    spread_tiles: int  # the length of its line if that is spread, else 0
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each round runs every route and then the merge, on its own tokens and the same scratch."""
+
+    routes: tuple[Route, ...]  # for the fewest queries first
+    kv_heads: int
+    rounds: tuple[range, ...]
+    scratch: Scratch = Scratch()  # noqa: RUF009
+    merges: bool = False
+    token_slots: int = 0
+    split_slots: int = 0
+    merge_ways: int = 1  # threads that share one column's splits; it fixes the order of the sum
+
+    @property
+    def split_limit(self) -> int:
+        return max(route.splits for route in self.routes)
+
+    @property
+    def tallest(self) -> Route:
+        """The route of the longest queries, which reports name."""
+        return self.routes[-1]
+
+    def grid(self, route: Route) -> tuple[int, int]:
+        return self.kv_heads * route.row_tiles, route.teams
+
+    def passes(self, problem: Problem, requests: Sequence[Queries]) -> Iterator[Pass]:
+        """What the kernels make of the live lengths."""
+        for tokens in self.rounds:
+            for route in self.routes:
+                yield from self._line(problem, requests, route, tokens)
+
+    def _line(
+        self, problem: Problem, requests: Sequence[Queries], route: Route, tokens: range
+    ) -> Iterator[Pass]:
+        line = list(enumerate(requests))
+        if route.pass_tokens:
+            line = [
+                (index, part)
+                for index, whole in line
+                if len(whole.tokens) in route.q_lens
+                for part in passes_of(problem, whole, route.pass_tokens, tokens)
+            ]
+        extents: list[Extent] = [part.extent for _, part in line]
+        wholes = [requests[index].extent for index, _ in line] if route.pass_tokens else None
+        tile, gap = route.kernel.tile, route.kernel.gap
+        batch = split_batch(route.schedule, extents, tile, route.teams, gap, wholes)
+        if self.split_limit == 1 and not (route.pass_tokens or route.spread_limit):
+            # Unsplit requests are dealt to the teams in turn.
+            batch = [[split._replace(team=split.request % route.teams)] for (split,) in batch]
+        length = line_tiles(extents, tile)
+        spread = length if length <= route.spread_limit else 0
+        for (index, part), splits in zip(line, batch, strict=True):
+            yield Pass(index, part.tokens, route, splits, spread)
