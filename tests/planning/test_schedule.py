@@ -1,6 +1,8 @@
 """Split rules, and the schedule and scratch that follow from them on real GPUs."""
 
+from collections import Counter
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 import torch
@@ -12,10 +14,12 @@ from xsplit import SplitConfig, StepTable
 from xsplit._gate import Dense, Mla, Sparse, Subject
 from xsplit._planning.choices import Options
 from xsplit._planning.explain import explain
-from xsplit._planning.grid import lay_out
-from xsplit._planning.kernels import target_of
+from xsplit._planning.kernels import split_kernels, target_of
+from xsplit._planning.plan import layout_for, make_plan
+from xsplit._planning.policies import POLICIES
 from xsplit._planning.rules import Balanced, Positional, parse_schedule
-from xsplit._planning.schedule import Extent, split_batch
+from xsplit._planning.schedule import Extent, Queries, dense_extent, split_batch
+from xsplit._planning.stored import Choices
 from xsplit._problem.problem import Problem
 from xsplit._spec.targets import NAMED_DEVICES, TARGETS
 
@@ -28,6 +32,18 @@ TABLE = StepTable({512: 32, 6144: 64}, beyond=256)
 RULES = [Balanced(64), Balanced(200), SplitConfig(100, 7), TABLE, Positional(128, 2, 16)]
 TUNED, PIN = Options("tuned", None, None), Options("pin", None, None)
 MLA_16, MLA_128 = (xsplit.MlaShape(heads, torch.bfloat16) for heads in (16, 128))
+
+
+def planned(shape, policy, rows, keys, facts=H100):
+    backend = target_of(facts).backend
+    choices = Choices(shape, facts, backend, policy, None, rows, keys)
+    return make_plan(choices, split_kernels(backend, facts, shape))
+
+
+def problem_of(shape, batch, tokens, q_len, keys, ragged):
+    return Problem(
+        shape, torch.device("cpu"), batch, tokens, q_len, keys, ragged=ragged, causal=True
+    )
 
 
 def test_split_config_formula_and_label():
@@ -96,32 +112,92 @@ def test_every_tile_is_in_exactly_one_split(rule, batch, teams, gap):
     st.sampled_from([*SHAPES[:3], MLA_16]),
     st.sampled_from(["tuned", "pin", "per_token"]),
     st.integers(1, 300),
-    st.integers(1, 20),
-    st.integers(1, 200000),
+    st.integers(1, 20) | st.integers(1, 600),
+    st.integers(1, 200000) | st.just(2**24),
     st.booleans(),
 )
 def test_a_plan_has_scratch_for_any_call_that_fits(
     facts, shape, policy, batch, q_len, keys, ragged
 ):
-    plan = explain(
-        facts, shape, Options(policy, None, None), [1] * batch, q_len, max_keys=keys
-    ).plan
-    for kernel in plan.kernels:
-        problem = Problem(
-            shape, torch.device("cpu"), batch, batch * q_len, q_len, keys, ragged=ragged
-        )
-        launch = lay_out(problem, plan.kernels, kernel, plan.schedule, target_of(facts).costs)
-        assert launch.scratch.size <= plan.scratch_bytes
-        if launch.split_limit > 1:
-            last = (problem.tokens - 1) * launch.token_slots + (
-                launch.split_limit - 1
-            ) * launch.split_slots
-            end = launch.scratch.out_offset + (last + 1) * shape.q_heads * shape.value_dim * 4
-            assert end <= (launch.scratch.place_offset or launch.scratch.size)
-        if launch.spread_limit:
-            assert launch.scratch.place_offset + 4 * batch <= launch.scratch.tile_result_offset
-            results = launch.spread_limit * launch.row_tiles * launch.kernel.spread_bytes
-            assert launch.scratch.tile_result_offset + results <= launch.scratch.size
+    tokens = (batch + q_len - 1) if ragged else batch * q_len
+    plan = planned(shape, policy, tokens, keys, facts)
+    layout = layout_for(plan, problem_of(shape, batch, tokens, q_len, keys, ragged))
+    scratch = layout.scratch
+    assert scratch.size <= plan.scratch_bytes
+    assert [token for own in layout.rounds for token in own] == list(range(tokens))
+    if layout.split_limit > 1:
+        last = (max(map(len, layout.rounds)) - 1) * layout.token_slots
+        last += (layout.split_limit - 1) * layout.split_slots
+        end = scratch.out_offset + (last + 1) * shape.q_heads * shape.value_dim * 4
+        assert end <= (scratch.place_offset or scratch.size)
+    for route in layout.routes:
+        if route.spread_limit:
+            assert scratch.place_offset + 4 * batch <= scratch.tile_result_offset
+            results = route.spread_limit * route.row_tiles * route.kernel.spread_bytes
+            assert scratch.tile_result_offset + results <= scratch.size
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_many_rows_on_a_wide_table_need_under_a_gibibyte(policy):
+    assert planned(LLAMA, policy, 8192, 2**20).scratch_bytes <= 2**30
+
+
+def scheduled(shape, policy, batch):
+    """The passes of a ragged call on a wide table. `batch` holds (length, queries) pairs."""
+    starts = list(accumulate((q_len for _, q_len in batch), initial=0))
+    longest = max(q_len for _, q_len in batch)
+    problem = problem_of(shape, len(batch), starts[-1], longest, 2**21, ragged=True)
+    requests = [
+        Queries(range(start, start + q_len), dense_extent(length, q_len, 0, None))
+        for start, (length, q_len) in zip(starts, batch, strict=False)
+    ]
+    return list(layout_for(planned(shape, policy, 8192, 2**21), problem).passes(problem, requests))
+
+
+def busiest_teams_tiles(passes):
+    tiles = Counter()
+    for each in passes:
+        for split in each.splits:
+            tiles[split.team] += len(split.tiles)
+    return max(tiles.values())
+
+
+@pytest.mark.parametrize("chunk", [256, 512, 4096])
+def test_a_long_query_neither_stops_the_splitting_nor_costs_the_others(chunk):
+    decodes, long = [(600000, 1)] + [(3000, 1)] * 62, [(chunk + 2000, chunk)]
+    together = scheduled(LLAMA, "tuned", decodes + long)
+    assert [each.request for each in together[:64]] == list(range(64))
+    assert len(together[0].splits) > 1
+    tiles = sum(len(split.tiles) for each in together for split in each.splits)
+    assert busiest_teams_tiles(together) <= 1.15 * tiles / together[0].route.teams
+
+
+@pytest.mark.parametrize("shape", [LLAMA, MLA_16])
+@pytest.mark.parametrize("q_len", [1, 3, 8, 40])
+def test_pin_gives_a_request_the_same_kernels_and_borders_beside_a_long_query(shape, q_len):
+    def of_last_query(batch):
+        *_, own = (each for each in scheduled(shape, "pin", batch) if each.request == 0)
+        return own.route.kernel.family, [(split.number, split.tiles) for split in own.splits]
+
+    assert of_last_query([(9000, q_len)]) == of_last_query([(9000, q_len), (700, 600), (5, 1)])
+
+
+@pytest.mark.parametrize("shape", [LLAMA, INKLING])
+@pytest.mark.parametrize("policy", ["pin", "per_token"])
+def test_a_million_keys_still_spread_over_half_of_the_teams(shape, policy):
+    (own,) = scheduled(shape, policy, [(10**6, 1)])
+    share = 10**6 / own.route.kernel.tile / own.route.teams
+    assert busiest_teams_tiles([own]) <= 2.2 * share
+
+
+def test_two_teams_are_not_rounded_down_to_one():
+    many_heads = xsplit.GqaShape(128, 128, 128, torch.bfloat16)
+    assert explain(H100, many_heads, TUNED, [90000, 50, 50]).launch.layout.merges
+
+
+def test_a_ragged_call_that_is_not_split_launches_no_merge():
+    problem = problem_of(LLAMA, 8, 8, 1, 64, ragged=True)
+    assert not layout_for(planned(LLAMA, "tuned", 8, 64), problem).merges
 
 
 @pytest.mark.parametrize("facts", NAMED_DEVICES.values(), ids=lambda facts: facts.name)

@@ -1,9 +1,10 @@
 """The work schedule, on the host. Every kernel computes exactly this from the live lengths.
 
-The tiles of all requests form one line, and each team takes an equal share of it. A team is one
-block for each KV head and row tile. A query too long for one team goes onto the line in passes,
-each like a request of its own, so that a request costs what its own queries cost. Under `Balanced` a share's ends cut requests; under the other
-rules requests are cut beforehand, and a split goes to the team whose share holds its first tile.
+The tiles of all requests form one line, and each team takes an equal share of it: stream-K. A team
+is one block for each KV head and row tile. A query too long for one team goes onto the line in
+passes, each like a request of its own, so that a request costs what its own queries cost.
+Under `Balanced` a share's ends cut requests; under the other rules requests are cut beforehand, and
+a split goes to the team whose share holds its first tile.
 In a ragged batch a gap precedes each request, so that a share of many short ones has fewer tiles.
 A folding kernel spreads a short line: its splits stay, but each team takes the tiles of its share.
 """
