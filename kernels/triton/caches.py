@@ -8,8 +8,9 @@ import triton.language as tl
 
 from .args import Args, Rows, given, has, load_words
 from .formats import load_keys, load_packed, load_values
+from .requests import Request
 from .rows import draft_allows
-from .schedule import Request, Split
+from .schedule import Split
 
 
 @triton.jit
@@ -119,7 +120,7 @@ def fetch(
         live &= (high == 0) & (page.to(tl.uint32) < args.pages.to(tl.uint32))
         if cfg.tree:
             first_key = (split.main_first + step) * cfg.tile
-            if first_key + cfg.tile > request.end - request.q_len:
+            if first_key + cfg.tile > request.position:
                 allowed = draft_allows(args, request, rows, first_key, cfg)
                 live &= tl.max(allowed.to(tl.int32), 1) != 0
         keys, values = _fetch_paged(args, rows.kv_head, entries, page, live, cfg)

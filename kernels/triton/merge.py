@@ -9,7 +9,7 @@ import triton.language as tl
 from .args import Args, Rows, clamp, given, has, load_index
 from .device import NEG_INF, wait_for_inputs
 from .results import finish, finite_or_zero, partial_of, record_of
-from .schedule import POSITIONAL
+from .schedule import BALANCED
 
 
 @triton.jit
@@ -35,8 +35,8 @@ def _merge_splits(
     total = tl.zeros([cfg.ways], tl.float32)
     out = tl.zeros([cfg.dims], tl.float32)
     dims = first_dim + tl.arange(0, cfg.dims)[None, :]
-    # Splits at fixed positions keep their place in the sum when a window drops earlier ones.
-    origin = tl.where(args.mode == POSITIONAL, first & -cfg.ways, first)
+    # Fixed splits keep their place in the sum when a window drops earlier ones.
+    origin = tl.where(args.mode == BALANCED, first, first & -cfg.ways)
     for start in range(origin, stop, cfg.ways):
         number = start + tl.arange(0, cfg.ways)
         live = (number >= first) & (number < stop)
@@ -61,8 +61,8 @@ def xsplit_merge(args: Args, cfg: tl.constexpr) -> None:
     first_dim = (tl.program_id(0) - head * head_blocks) * cfg.dims
     kv_head, row = head // args.group, tl.zeros([1], tl.int32)
     wait_for_inputs(cfg)
-    token = tl.program_id(1)
-    while token < args.tokens:
+    token = args.token_begin + tl.program_id(1)
+    while token < args.token_end:
         # Bad query bounds can leave a record unwritten, and it must not lead out of scratch.
         first = clamp(tl.load(record_of(args, token)), args.split_limit)
         count = clamp(tl.load(record_of(args, token) + 1), args.split_limit) - first

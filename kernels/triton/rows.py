@@ -8,20 +8,23 @@ import triton.language as tl
 
 from .args import Args, Rows, given, has, load_float, load_scale, row_offset, widen
 from .device import LN_2, LOG2_E, SLAB, tanh
-from .schedule import Request
+from .requests import Request
 
 
 @triton.jit
 def rows_of(
     args: Args, request: Request, kv_head: tl.tensor, first_row: tl.tensor, cfg: tl.constexpr
 ) -> Rows:
+    """`first_row` counts from the first query of the pass."""
     first_query = first_row // args.group
     row = first_row - first_query * args.group + tl.arange(0, cfg.rows)
     # A quotient this small is exact in float32, at a tenth of the instructions.
     later = ((row + 0.5) * (1.0 / args.group)).to(tl.int32)
-    query, head = first_query + later, (kv_head - later) * args.group + row
+    query = request.first_query + first_query + later
+    head = (kv_head - later) * args.group + row
     origin = tl.where(given(args.cu_seqlens_q), request.first_token, request.index)
-    return Rows(origin, kv_head, query, request.first_token + query, head, query < request.q_len)
+    live = query < request.query_stop
+    return Rows(origin, kv_head, query, request.first_token + query, head, live)
 
 
 @triton.jit
@@ -62,7 +65,7 @@ def load_q(args: Args, rows: Rows, cfg: tl.constexpr) -> tl.tuple:
 def draft_allows(
     args: Args, request: Request, rows: Rows, first_key: tl.tensor, cfg: tl.constexpr
 ) -> tl.tensor:
-    column = (first_key - (request.end - request.q_len) + tl.arange(0, cfg.tile))[:, None]
+    column = (first_key - request.position + tl.arange(0, cfg.tile))[:, None]
     mask = args.draft_mask + request.index * args.mask_batch_stride
     live = (column >= 0) & (column < request.q_len) & rows.live[None, :]
     allowed = tl.load(mask + rows.query[None, :] * args.mask_row_stride + column, live, 0)
@@ -78,7 +81,7 @@ def visible(
         return draft_allows(args, request, rows, first_key, cfg)
     else:
         keys = (first_key + tl.arange(0, cfg.tile))[:, None]
-        after = request.end - request.q_len + rows.query + 1
+        after = request.position + rows.query + 1
         begin = tl.where(args.window > 0, after - args.window, 0)
         end = tl.where(has(args, "causal"), after, request.end)
         return (keys >= begin[None, :]) & (keys < end[None, :])
@@ -101,7 +104,7 @@ def load_bias(
 ) -> tl.tensor:
     """What ALiBi and rel_bias add to a tile's base-2 logits."""
     # As `[rows, keys]`, which leaves each thread with one row's address.
-    first_distance = request.end - request.q_len - first_key
+    first_distance = request.position - first_key
     distance = first_distance + rows.query[:, None] - tl.arange(0, cfg.tile)[None, :]
     bias = -slopes[:, None] * tl.abs(distance).to(tl.float32)
     if first_distance - cfg.tile < args.bias_extent:

@@ -8,9 +8,10 @@ import triton.language as tl
 from .args import Args, Rows
 from .caches import fetch, locate
 from .device import NEG_INF, SLAB, dot, narrow, wait_for_inputs
+from .requests import Request, pass_of, read_request
 from .results import finish, finite_or_zero, partial_of, record_of
 from .rows import load_bias, load_q, load_slopes, rows_of, soft_cap, visible
-from .schedule import Cut, Request, Split, cut_request, find_share, find_split, read_request
+from .schedule import Cut, Split, cut_pass, find_share, find_split, next_visit
 
 # Weights are at most 1. Times this they fill float16's range, and small ones do not underflow.
 _FLOAT16_WEIGHT_SCALE = tl.constexpr(2.0**15)
@@ -148,16 +149,19 @@ def xsplit_split(args: Args, cfg: tl.constexpr) -> None:
     first_row = (tl.program_id(0) - kv_head * args.row_tiles) * cfg.rows
     team = tl.program_id(1)
     wait_for_inputs(cfg)
-    share, stride = find_share(args, team, cfg)
+    share = find_share(args, team, cfg)
+    index, turn = share.first, share.first_turn
     # Whatever is computed ahead of the loop over tiles takes registers from it. So nothing may be
     # hoisted out of these loops, and a term that is always 0 has the rows found anew afterwards.
-    for index in tl.range(share.first, share.stop, stride, disable_licm=True):
-        request = read_request(args, tl.cast(index, tl.int32), cfg)
-        if first_row < request.q_len * args.group:
-            cut = cut_request(args, team, share, request, cfg)
+    for visit in tl.range(share.visits, disable_licm=True):
+        whole = read_request(args, index, cfg)
+        request = pass_of(args, whole, turn, cfg)
+        index, turn = next_visit(args, whole, request, turn, cfg)
+        if first_row < tl.maximum(request.query_stop - request.first_query, 0) * args.group:
+            cut = cut_pass(args, team, share, tl.cast(visit, tl.int32), whole, request, cfg)
             for count in tl.range(cut.mine_stop - cut.mine, disable_licm=True):
                 number = cut.mine + count
-                split = find_split(args, share, request, cut, number)
+                split = find_split(args, request, cut, number)
                 rows = rows_of(args, request, kv_head, first_row, cfg)
                 out, lse = _attend(args, request, split, rows, cfg)
                 rows = rows_of(args, request, kv_head, first_row + tl.minimum(split.tiles, 0), cfg)

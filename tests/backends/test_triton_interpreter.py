@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import xsplit
 
 # Triton decides at import whether to interpret, so each section gets a process of its own.
 # It also patches its language anew at every call of a device function. Once a launch is enough.
-CHECK = """
+PRELUDE = """
 import runpy
 import triton.language as tl
 from triton.runtime import interpreter
@@ -23,7 +24,6 @@ def patch_once(fn, patch=interpreter._patch_lang):
 
 interpreter._patch_lang = patch_once
 interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
-runpy.run_module("xsplit", run_name="__main__")
 """
 SECTIONS = {
     "masks": [
@@ -48,18 +48,31 @@ SECTIONS = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("section", SECTIONS)
-def test_the_gate_passes_in_the_interpreter(section, tmp_path):
-    report, names = tmp_path / "report.json", SECTIONS[section]
-    options = ["--backend=triton", "--device=cpu", f"--only=^({'|'.join(names)})$", "--quick"]
+def interpret(statement, *arguments):
     done = subprocess.run(
-        [sys.executable, "-c", CHECK, "check", *options, "--report", report],
+        [sys.executable, "-c", PRELUDE + statement, *arguments],
         env=os.environ | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_passes_routes_rounds_and_striding_follow_the_schedule():
+    script = str(Path(__file__).with_name("interpreted_layouts.py"))
+    assert "passed" in interpret(f"runpy.run_path({script!r}, run_name='__main__')")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("section", SECTIONS)
+def test_the_gate_passes_in_the_interpreter(section, tmp_path):
+    report, names = tmp_path / "report.json", SECTIONS[section]
+    options = ["--backend=triton", "--device=cpu", f"--only=^({'|'.join(names)})$", "--quick"]
+    interpret(
+        "runpy.run_module('xsplit', run_name='__main__')", "check", *options, "--report", report
+    )
     results = json.loads(report.read_text())
     assert results["backend"] == "triton"
     states = {verdict["case"]: verdict["state"] for verdict in results["cases"]}
