@@ -24,6 +24,12 @@ struct PhaseBarrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // One arrival for all of a warp's lanes.
+  DEVICE void arrive_as_warp() {
+    __syncwarp();
+    if (lane_id() == 0) arrive();
+  }
+
   // For a thread that does not count the phases.
   DEVICE uint64_t arrive_in_phase() {
     uint64_t phase;
@@ -66,6 +72,15 @@ DEVICE void sync_threads() {
   asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
 }
 
+DEVICE void sync_threads(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+// Counts towards such a barrier, and does not wait.
+DEVICE void pass_barrier(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
 // A barrier of one warpgroup, which returns whether all its threads say yes.
 DEVICE bool all_of_group(int barrier, bool yes) {
   unsigned all;
@@ -85,6 +100,11 @@ DEVICE float4 load_shared_four(uint32_t from) {
                : "r"(from)
                : "memory");
   return v;
+}
+
+DEVICE uint4 load_shared_words(uint32_t from) {
+  const float4 v = load_shared_four(from);
+  return {__float_as_uint(v.x), __float_as_uint(v.y), __float_as_uint(v.z), __float_as_uint(v.w)};
 }
 
 DEVICE uint2 load_shared_pair(uint32_t from) {
@@ -124,8 +144,8 @@ constexpr int kPanelBytes = 64 * 128;
 DEVICE uint32_t panel_offset(int row, int chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
 
 // Groups of 8 rows lie 1024 bytes apart. A transposed operand continues in the next panel.
-DEVICE uint64_t describe_panels(uint32_t address) {
-  return address >> 4 | (kPanelBytes >> 4) << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
+DEVICE uint64_t describe_panels(uint32_t address, int panel_bytes = kPanelBytes) {
+  return address >> 4 | (panel_bytes >> 4) << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
 }
 
 // 64 rows of 32 bytes, not swizzled: the first 16 bytes of every row, then the second.
@@ -150,9 +170,10 @@ DEVICE void start_wgmma(Issue issue) {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-template <int kCount>
+// The last kLater groups that were started may still run.
+template <int kLater = 0, int kCount>
 DEVICE void finish_wgmma(float (&sums)[kCount]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLater) : "memory");
   pin(sums);
 }
 
@@ -166,17 +187,19 @@ DEVICE void finish_wgmma(float (&sums)[kCount]) {
   XSPLIT_NAMES_16                                                                 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
   "%31"
-#define XSPLIT_NAMES_128                                                                       \
-  XSPLIT_NAMES_32                                                                              \
-  ", "                                                                                         \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "           \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "           \
-  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "           \
-  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "           \
-  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, "     \
-  "%111, "                                                                                     \
-  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, " \
-  "%127"
+#define XSPLIT_NAMES_64                                                                  \
+  XSPLIT_NAMES_32                                                                        \
+      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define XSPLIT_NAMES_128                                                                         \
+  XSPLIT_NAMES_64                                                                                \
+      ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"         \
+      ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"         \
+      ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, " \
+      "%111"                                                                                     \
+      ", %112, %113, %114, %115, %116, %117, %118, %119"                                         \
+      ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define XSPLIT_A "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w)
 #define XSPLIT_WGMMA(shape, ...)                                                       \
   if constexpr (kType == Element::kBfloat16) {                                         \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " __VA_ARGS__); \
@@ -199,8 +222,39 @@ template <Element kType, bool kAdd>
 DEVICE void wgmma_by_rows(float (&d)[32], uint4 a, uint64_t b) {
   XSPLIT_WGMMA("m64n64k16",
                "{" XSPLIT_NAMES_32
-               "}, {%32, %33, %34, %35}, %36, %37, 1, 1, 0;" : XSPLIT_32(0) : "r"(a.x),
-               "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(kAdd ? 1 : 0))
+               "}, {%32, %33, %34, %35}, %36, %37, 1, 1, 0;" : XSPLIT_32(0) : XSPLIT_A,
+               "l"(b), "n"(kAdd ? 1 : 0))
+}
+
+// d[64 x 32] (+)= a[64 x 16] * b[32 x 16]^T
+template <Element kType, bool kAdd>
+DEVICE void wgmma_by_rows(float (&d)[16], uint64_t a, uint64_t b) {
+  XSPLIT_WGMMA("m64n32k16", "{" XSPLIT_NAMES_16 "}, %16, %17, %18, 1, 1, 0, 0;" : XSPLIT_8(0),
+               XSPLIT_8(8) : "l"(a), "l"(b), "n"(kAdd ? 1 : 0))
+}
+
+// d[64 x N] += a[64 x 16] * b[16 x N], with a in registers as mma.m16n8k16 takes it.
+template <Element kType>
+DEVICE void wgmma_by_columns(float (&d)[32], uint4 a, uint64_t b) {
+  XSPLIT_WGMMA("m64n64k16",
+               "{" XSPLIT_NAMES_32
+               "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;" : XSPLIT_32(0) : XSPLIT_A,
+               "l"(b))
+}
+
+template <Element kType>
+DEVICE void wgmma_by_columns(float (&d)[64], uint4 a, uint64_t b) {
+  XSPLIT_WGMMA("m64n128k16",
+               "{" XSPLIT_NAMES_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;" : XSPLIT_32(0),
+               XSPLIT_32(32) : XSPLIT_A, "l"(b))
+}
+
+template <Element kType>
+DEVICE void wgmma_by_columns(float (&d)[128], uint4 a, uint64_t b) {
+  XSPLIT_WGMMA("m64n256k16",
+               "{" XSPLIT_NAMES_128
+               "}, {%128, %129, %130, %131}, %132, 1, 1, 1, 1;" : XSPLIT_128 : XSPLIT_A,
+               "l"(b))
 }
 
 // d[64 x 256] += a[64 x 16] * b[16 x 256]
@@ -218,7 +272,9 @@ DEVICE void wgmma_by_columns(float (&d)[16], uint64_t a, uint64_t b) {
 }
 
 #undef XSPLIT_WGMMA
+#undef XSPLIT_A
 #undef XSPLIT_NAMES_128
+#undef XSPLIT_NAMES_64
 #undef XSPLIT_NAMES_32
 #undef XSPLIT_NAMES_16
 #undef XSPLIT_128

@@ -1,0 +1,38 @@
+// The constants of one variant of decode_wgmma/kernel.cu.
+#pragma once
+
+#include "cuda/ptx/sm90a.cuh"
+#include "cuda/shared/schedule.cuh"
+#include "cuda/shared/tiles.cuh"
+
+namespace decode_wgmma {
+
+constexpr Element kCache = Element::XSPLIT_CACHE;
+constexpr int kKeyDims = XSPLIT_KEY_DIMS, kValueDims = XSPLIT_VALUE_DIMS;
+constexpr int kStages = XSPLIT_STAGES;  // tiles of the cache that shared memory holds
+
+constexpr bool kFp8 = is_fp8(kCache);
+constexpr Element kProduct = kFp8 ? Element::kFloat16 : kCache;
+constexpr int kElementBytes = kFp8 ? 1 : 2;
+
+// The block's warpgroups: one that loads, one that widens fp8, and one for every 64 rows.
+constexpr int kGroupWarps = 4, kGroupThreads = 128, kGroupRows = 64;
+constexpr int kFirstRowGroup = kFp8 ? 2 : 1, kRowGroups = kRows / kGroupRows;
+constexpr int kRowWarps = kRowGroups * kGroupWarps;
+constexpr int kCopyWarps = 2;
+constexpr int kGroups = kFirstRowGroup + kRowGroups;
+
+// With more than two warpgroups, an equal share of the registers is too small for the rows.
+constexpr bool kDealsRegisters = kGroups > 2;
+constexpr int kLoaderRegisters = 72, kWidenerRegisters = 56;
+constexpr int kRowRegisters = kGroups == 4 ? 192 : 216;
+
+// The widest output leaves no registers for the queries.
+constexpr bool kHoldsQueries = kValueDims <= 128;
+
+static_assert(kThreads == kGroups * kGroupThreads && kRows % kGroupRows == 0);
+static_assert(kKeyDims % 64 == 0 && kValueDims % 64 == 0 && kTile == (kHoldsQueries ? 64 : 32));
+static_assert(kLoaderRegisters + kFp8 * kWidenerRegisters + kRowGroups * kRowRegisters <=
+              512 / kGroups / 8 * 8 * kGroups);
+
+}  // namespace decode_wgmma
