@@ -208,11 +208,21 @@ def check_fits(plan: Plan, problem: Problem) -> None:
     check_scratch_device(plan, problem.device)
 
 
-def _assignments(plan: Plan, problem: Problem) -> list[Assignment]:
-    """One for each band that a request of the call can be in."""
+def bands_of(plan: Plan, problem: Problem) -> list[Band]:
+    """Those that a request of the call can be in."""
     bands = [band for band in plan._bands if band.first_q_len <= problem.max_q_len]
-    if not problem.ragged:
-        bands = bands[-1:]
+    return bands if problem.ragged else bands[-1:]
+
+
+def on_bands(plan: Plan, bands: list[Band]) -> Plan:
+    """`plan` with no scratch, for one call. Its bands stay, whatever kernels they have lost."""
+    made = replace(plan, kernels=tuple(k for band in bands for k in band.kernels), scratch=None)
+    vars(made)["_bands"] = bands
+    return made
+
+
+def _assignments(plan: Plan, problem: Problem) -> list[Assignment]:
+    bands = bands_of(plan, problem)
     ends = [*(band.first_q_len for band in bands[1:]), problem.max_q_len + 1]
     return [
         Assignment(plan._kernel_for(end - 1), band.schedule, range(band.first_q_len, end))

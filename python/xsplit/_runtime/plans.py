@@ -1,14 +1,14 @@
 """Makes plans for the devices that are present, and finds the backend that a plan names."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .._errors import ArgumentError, ArgumentTypeError, BackendError
 from .._planning.choices import NumSplits, Options, resolve_options
-from .._planning.kernels import choose_kernel
-from .._planning.plan import Plan, check_fits, check_scratch_device, make_plan
+from .._planning.kernels import Kernel
+from .._planning.plan import Plan, bands_of, check_fits, check_scratch_device, make_plan, on_bands
 from .._planning.stored import Choices
 from .._problem.checks.scalars import MAX_KEYS, MAX_ROWS, integer
 from .._problem.checks.tensors import indexed_device
@@ -89,16 +89,16 @@ def replay(plan: Plan, problem: Problem) -> Backend:
 
 def narrowed(plan: Plan, backend: Backend, problem: Problem) -> Plan:
     """`plan` with no scratch, and with only the kernels that honour the call's features."""
-    kernels = plan.kernels
-    if plan.policy != "tuned":
-        # The plan promises the bits of one family.
-        family = choose_kernel(kernels, plan.shape, 1, invariant=True).family
-        kernels = tuple(kernel for kernel in kernels if kernel.family == family)
+
+    def honouring(kernels: Sequence[Kernel]) -> Sequence[Kernel]:
+        return dispatch.honouring(backend, plan.shape, tuple(kernels), problem.features)
+
     try:
-        kernels = dispatch.honouring(backend, plan.shape, kernels, problem.features)
+        # Band by band, since an invariant plan promises a request the bits of its band's family.
+        bands = [b._replace(kernels=honouring(b.kernels)) for b in bands_of(plan, problem)]
     except BackendError as error:
         raise BackendError(
             f"the plan's backend {plan.backend!r} cannot serve this: {error}; "
             "make a plan for another backend, or call without one"
         ) from None
-    return replace(plan, kernels=kernels, scratch=None)
+    return on_bands(plan, bands)
