@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ...targets import Target
+from ..features import USUAL_FEATURES
 from ..native_keys import FP8, HALVES
 from ..variant import KernelKey, Variant
 
@@ -33,6 +34,7 @@ def _kernels(cache: str, key_dims: int, value_dims: int) -> Iterator[Variant]:
                 "STAGES": (_FP8_RING_BYTES if fp8 else _RING_BYTES) // tile_bytes,
             },
             serves=tuple(KernelKey("decode", d, cache, key_dims, value_dims) for d in dtypes),
+            features=USUAL_FEATURES["decode"],
             rows=rows,
             tile=tile,
             gap=1,
