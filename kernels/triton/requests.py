@@ -142,7 +142,7 @@ def pass_of(args: Args, whole: Request, turn: tl.tensor, cfg: tl.constexpr) -> R
     first, stop = taken_queries(args, whole)
     begin, end = whole.begin, whole.end
     if cfg.sparse:
-        first = first * 0  # its one query is taken or not, and a constant costs no register
+        first = first * 0  # its one query is taken or not, so it needs no turn
         stop = ((whole.index >= args.token_begin) & (stop > 0)).to(tl.int32)
     else:
         first += turn * args.pass_tokens

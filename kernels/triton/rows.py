@@ -23,7 +23,8 @@ def rows_of(
     query = request.first_query + first_query + later
     head = (kv_head - later) * args.group + row
     origin = tl.where(given(args.cu_seqlens_q), request.first_token, request.index)
-    live = query < request.query_stop
+    # A sparse row's count of queries is a constant, which takes no register.
+    live = query < (request.q_len if cfg.sparse else request.query_stop)
     return Rows(origin, kv_head, query, request.first_token + query, head, live)
 
 

@@ -189,17 +189,17 @@ def find_share(args: Args, team: tl.tensor, cfg: tl.constexpr) -> Share:
 
 
 @triton.jit
-def next_visit(
-    args: Args, whole: Request, request: Request, turn: tl.tensor, cfg: tl.constexpr
-) -> tl.tuple:
-    """The request and the turn that follow a pass."""
-    following = whole.index + tl.where(_deals_requests(args), args.teams, 1)
-    if cfg.sparse:
-        return following, turn * 0
-    else:
-        _, stop = taken_queries(args, whole)
+def rest_of(
+    args: Args, team: tl.tensor, share: Share, request: Request, cfg: tl.constexpr
+) -> Share:
+    """The share without its first visit, to `request`. It leaves little to keep in registers."""
+    zero = team * 0
+    index, turn = share.first + tl.where(_deals_requests(args), args.teams, 1), zero
+    if not cfg.sparse:
+        _, stop = taken_queries(args, request)
         stays = request.query_stop < stop
-        return tl.where(stays, whole.index, following), tl.where(stays, turn + 1, 0)
+        index, turn = tl.where(stays, share.first, index), tl.where(stays, share.first_turn + 1, 0)
+    return Share(index, turn, share.visits - 1, zero, share.after, team, share.last_team)
 
 
 @triton.jit
@@ -240,24 +240,16 @@ def _chunk_of(args: Args, whole: Request, cfg: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def cut_pass(
-    args: Args,
-    team: tl.tensor,
-    share: Share,
-    visit: tl.tensor,
-    whole: Request,
-    request: Request,
-    cfg: tl.constexpr,
+    args: Args, team: tl.tensor, share: Share, whole: Request, request: Request, cfg: tl.constexpr
 ) -> Cut:
-    """Fixed splits have the borders and numbers of the whole request, so passes change no bit."""
-    is_first, is_last = visit == 0, visit == share.visits - 1
-    low = tl.where(is_first, share.before, 0)
-    high = request.cost - tl.where(is_last, share.after, 0)
+    """Cuts the share's first pass. Fixed splits keep the whole request's borders and numbers."""
+    is_last = share.visits == 1
+    low, high = share.before, request.cost - tl.where(is_last, share.after, 0)
     first, stop, mine, mine_stop = team * 0, team * 0 + 1, team * 0, team * 0 + 1
     origin, chunk = low, high - low
     if ~_deals_requests(args):
         if args.mode == BALANCED:
-            first = tl.where(is_first, share.first_team, team)
-            stop = tl.where(is_last, share.last_team, team) + 1
+            first, stop = share.first_team, tl.where(is_last, share.last_team, team) + 1
             mine, mine_stop = team, team + 1
         elif args.mode == CHUNKED:
             chunk = _chunk_of(args, whole, cfg)
@@ -275,17 +267,23 @@ def cut_pass(
 
 
 @triton.jit
-def find_split(args: Args, request: Request, cut: Cut, number: tl.tensor) -> Split:
-    low = cut.origin + tl.where(args.mode == CHUNKED, number * cut.chunk, 0)
+def find_split(
+    args: Args, request: Request, origin: tl.tensor, cut: Cut, number: tl.tensor, cfg: tl.constexpr
+) -> Split:
+    # A term that is always 0 has these found anew for each split, and not kept in registers.
+    anew = tl.minimum(number, 0)
+    all_main = tl.cdiv(request.end + anew, cfg.tile) - request.first_tile
+    all_extra = tl.cdiv(request.extra + anew, cfg.tile) if cfg.sparse else request.extra_tiles
+    low = origin + tl.where(args.mode == CHUNKED, number * cut.chunk, 0)
     high = low + cut.chunk
     # Extra follows main, except that positional chunks take the two abreast.
-    main_shift, extra_shift = low * 0, request.main_tiles
+    main_shift, extra_shift = low * 0, all_main
     if args.mode == POSITIONAL:
         low = _chunk_start(args, number)
         high = tl.where(number == cut.stop - 1, 2**30, _chunk_start(args, number + 1))
         main_shift, extra_shift = request.first_tile, low * 0
-    main_first = clamp(low - main_shift, request.main_tiles)
-    main_tiles = clamp(high - main_shift, request.main_tiles) - main_first
-    extra_first = clamp(low - extra_shift, request.extra_tiles)
-    extra_tiles = clamp(high - extra_shift, request.extra_tiles) - extra_first
+    main_first = clamp(low - main_shift, all_main)
+    main_tiles = clamp(high - main_shift, all_main) - main_first
+    extra_first = clamp(low - extra_shift, all_extra)
+    extra_tiles = clamp(high - extra_shift, all_extra) - extra_first
     return Split(request.first_tile + main_first, main_tiles, extra_first, main_tiles + extra_tiles)

@@ -11,7 +11,7 @@ from .device import NEG_INF, SLAB, dot, narrow, wait_for_inputs
 from .requests import Request, pass_of, read_request
 from .results import finish, finite_or_zero, partial_of, record_of
 from .rows import load_bias, load_q, load_slopes, rows_of, soft_cap, visible
-from .schedule import Cut, Split, cut_pass, find_share, find_split, next_visit
+from .schedule import Cut, Split, cut_pass, find_share, find_split, rest_of
 
 # Weights are at most 1. Times this they fill float16's range, and small ones do not underflow.
 _FLOAT16_WEIGHT_SCALE = tl.constexpr(2.0**15)
@@ -150,19 +150,21 @@ def xsplit_split(args: Args, cfg: tl.constexpr) -> None:
     team = tl.program_id(1)
     wait_for_inputs(cfg)
     share = find_share(args, team, cfg)
-    index, turn = share.first, share.first_turn
     # Whatever is computed ahead of the loop over tiles takes registers from it. So nothing may be
     # hoisted out of these loops, and a term that is always 0 has the rows found anew afterwards.
-    for visit in tl.range(share.visits, disable_licm=True):
-        whole = read_request(args, index, cfg)
-        request = pass_of(args, whole, turn, cfg)
-        index, turn = next_visit(args, whole, request, turn, cfg)
+    for _ in tl.range(share.visits, disable_licm=True):
+        whole = read_request(args, share.first, cfg)
+        request = pass_of(args, whole, share.first_turn, cfg)
         if first_row < tl.maximum(request.query_stop - request.first_query, 0) * args.group:
-            cut = cut_pass(args, team, share, tl.cast(visit, tl.int32), whole, request, cfg)
-            for count in tl.range(cut.mine_stop - cut.mine, disable_licm=True):
-                number = cut.mine + count
-                split = find_split(args, request, cut, number)
+            cut = cut_pass(args, team, share, whole, request, cfg)
+            origin = cut.origin
+            for own in tl.range(cut.mine, cut.mine_stop, disable_licm=True):
+                number = tl.cast(own, tl.int32)
+                split = find_split(args, request, origin, cut, number, cfg)
+                if cfg.sparse:
+                    origin *= 0  # as it is wherever a second split follows; this frees a register
                 rows = rows_of(args, request, kv_head, first_row, cfg)
                 out, lse = _attend(args, request, split, rows, cfg)
                 rows = rows_of(args, request, kv_head, first_row + tl.minimum(split.tiles, 0), cfg)
                 _store(args, rows, cut, number, out, lse)
+        share = rest_of(args, team, share, request, cfg)
