@@ -16,7 +16,7 @@ constexpr float kWeightScale = kProduct == Element::kFloat16 ? kFloat16WeightSca
 union alignas(128) WarpShared {
   struct {
     char ring[kStages * kStageBytes];
-    int pages[kStages][kWarpKeys];
+    int pages[kStages][kWarpKeys], high_words[kStages][kWarpKeys];
     unsigned present[kStages];  // a bit for each key that was read
   };
   // Once the split's last tile is done.
@@ -55,10 +55,17 @@ class Loader {
     token_stride_ = (is_key ? args.k_token_stride : args.v_token_stride) * kElementBytes;
   }
 
-  DEVICE int look_up(int step) const { return table_.look_up(args_, own_key_ + step * kTile); }
+  DEVICE int look_up(int step) const {
+    const int key = own_key_ + step * kTile, page = table_.look_up(args_, key);
+    return table_.look_up_high_word(args_, key) ? kNoPage : page;
+  }
 
-  DEVICE int copied_page(int step, const int* slots) const {
-    return table_.copied_page(args_, own_key_ + step * kTile, lane_id() % kWarpKeys, slots);
+  DEVICE int copied_page(int step, const WarpShared& own, int stage) const {
+    const int key = own_key_ + step * kTile, i = lane_id() % kWarpKeys;
+    if (table_.has_high_word(args_, key) &&
+        table_.copied_page(args_, key, i, own.high_words[stage]))
+      return kNoPage;
+    return table_.copied_page(args_, key, i, own.pages[stage]);
   }
 
   // Fills a stage, and fetches the page id of the step that will refill it.
@@ -71,8 +78,12 @@ class Loader {
                         args_.flags & kUnaligned);
       const unsigned present = __ballot_sync(kAllLanes, row.present);
       if (lane_id() == 0) own.present[stage] = present;
-      if (lane_id() < kWarpKeys)
-        table_.copy_entry(args_, key + kStages * kTile, lane_id(), own.pages[stage]);
+      const int ahead = key + kStages * kTile, i = lane_id() % kWarpKeys;
+      if (lane_id() < kWarpKeys) {
+        table_.copy_entry(args_, ahead, i, own.pages[stage]);
+      } else if (table_.has_high_word(args_, ahead)) {
+        table_.copy_entry(args_, ahead, i, own.high_words[stage], 1);
+      }
     }
     commit_copies();
   }
@@ -236,7 +247,7 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
     __syncwarp();
     const uint32_t tile = shared_address(own.ring) + stage * kStageBytes;
     const auto keys = keys_in<kPitch>(tile), values = values_in<kPitch>(tile).down(kWarpKeys);
-    const int next_page = loader.copied_page(step + kStages, own.pages[stage]);
+    const int next_page = loader.copied_page(step + kStages, own, stage);
 
     Scores scores = {};
     multiply_keys<kCache, kDims>(scores, keys,

@@ -37,12 +37,22 @@ class PageTable {
     return page;
   }
 
+  // The upper half of an int64 id. A page within the cache has 0 there.
+  DEVICE bool has_high_word(const Args& args, int position) const {
+    return args.flags & kBlockTableInt64 && wants(position);
+  }
+
+  DEVICE int look_up_high_word(const Args& args, int position) const {
+    return has_high_word(args, position) ? reinterpret_cast<const int*>(entry(args, position))[1]
+                                         : 0;
+  }
+
   // `position` is key `i` of a run. Each of the run's pages is copied once, by its first key.
-  DEVICE void copy_entry(const Args& args, int position, int i, int* slots) const {
+  DEVICE void copy_entry(const Args& args, int position, int i, int* slots, int word = 0) const {
     const unsigned within = place_in_page(args, position);
     if (wants(position) && args.block_table && (i == 0 || within == 0 || position == begin_))
-      copy_async<4>(shared_address(slots + slot_of(args, position, i)), entry(args, position),
-                    true);
+      copy_async<4>(shared_address(slots + slot_of(args, position, i)),
+                    entry(args, position) + 4 * word, true);
   }
 
   // The page id of a position, once the whole run's copy_entry() has landed.

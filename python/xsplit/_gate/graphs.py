@@ -38,7 +38,7 @@ def _capture(subject: Subject, call: Call, **common: Any) -> tuple[Callable[[], 
     with torch.cuda.graph(graph):
         result, record = subject.launch(call, **common)
 
-    def replay() -> Pair:
+    def replay(owner_of_scratch: object = common.get("plan")) -> Pair:
         for tensor in result:
             tensor.fill_(torch.nan)
         graph.replay()
