@@ -82,7 +82,8 @@ def changing_mixes(kind: type[Dense], device: torch.device) -> tuple[Call, list[
 
 def _one_graph_many_mixes(kind: type[Dense], subject: Subject) -> float:
     call, mixes = changing_mixes(kind, subject.device)
-    replays = [_capture(subject, call, plan=subject.plan(call, **s))[0] for s in EVERY_POLICY]
+    plans = [subject.plan(call, **setting) for setting in EVERY_POLICY]
+    replays = [_capture(subject, call, plan=plan)[0] for plan in plans]
     errors = []
     for mix in mixes:
         for name, content in mix.items():
@@ -131,8 +132,9 @@ def _one_plan_many_graphs(spec: Spec, subject: Subject) -> float:
     whole = _at_far_pages(spec.build(subject.device))
     lengths = whole["main"].lengths if isinstance(spec, Sparse) else whole["seq_lens"]
     full, errors, replays = lengths.clone(), [], []
-    for policy in ("tuned", "pin"):
-        plan = subject.plan(whole, policy=policy)
+    # The graphs write to the plans' scratch, so the plans must outlive them.
+    plans = [subject.plan(whole, policy=policy) for policy in ("tuned", "pin")]
+    for plan in plans:
         for rows in _CAPTURED_ROWS:
             replays.append(_capture(subject, _first_rows(whole, rows), plan=plan)[0])
     for divisor, order in ((1, replays[::2] + replays[1::2]), (3, replays[::-1])):

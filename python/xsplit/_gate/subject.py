@@ -65,7 +65,11 @@ class Subject:
         )
         if crowded:
             first = made._kernel_for(1 if problem.ragged else problem.max_q_len)
-            tall = [kernel for kernel in made.kernels if kernel.rows >= first.rows]
+            tall = [
+                kernel
+                for kernel in made.kernels
+                if kernel.rows >= first.rows or kernel.family != first.family
+            ]
             made = replace(made, kernels=tuple(replace(k, spread_cost=_NEVER_PAYS) for k in tall))
         dirty = torch.full([made.scratch_bytes], 0xFF, dtype=torch.uint8, device=self.device)
         return made.with_scratch(dirty)
