@@ -6,6 +6,8 @@
 
 #include "cuda/ptx/sm80.cuh"
 
+namespace fold {
+
 // For latent_mma/kernel.cu, whose tiles each yield an output.
 struct OutputFold {
   struct Weights {
@@ -14,13 +16,13 @@ struct OutputFold {
     DEVICE float apply(float folded, float tile) const { return fmaf(tile, added, folded * kept); }
   };
 
-  float top = kLowest, sum = 0;
+  float running_max = kLowest, sum = 0;
 
-  DEVICE Weights add(float2 top_and_sum) {
-    const float new_top = fmaxf(top, top_and_sum.x);
-    const Weights weights = {fast_exp2(top - new_top), fast_exp2(top_and_sum.x - new_top)};
-    top = new_top;
-    sum = weights.apply(sum, top_and_sum.y);
+  DEVICE Weights add(float2 max_and_sum) {
+    const float new_max = fmaxf(running_max, max_and_sum.x);
+    const Weights weights = {fast_exp2(running_max - new_max), fast_exp2(max_and_sum.x - new_max)};
+    running_max = new_max;
+    sum = weights.apply(sum, max_and_sum.y);
     return weights;
   }
 };
@@ -29,18 +31,18 @@ struct OutputFold {
 // the one output moves to the scale of each tile in turn.
 class WeightFold {
  public:
-  float top = kLowest, sum = 0;
+  float running_max = kLowest, sum = 0;
 
   // A tile that lies far below an earlier one adds nothing, and its scale would overflow the sums.
-  DEVICE bool counts(float tile_top) const {
-    return tile_top != kLowest && highest_ - tile_top < kReach;
+  DEVICE bool counts(float tile_max) const {
+    return tile_max != kLowest && highest_ - tile_max < kReach;
   }
 
   // Returns the rescale.
-  DEVICE float move_to(float tile_top) {
-    if (!counts(tile_top)) return 1;
-    const float rescale = fast_exp2(top - tile_top);
-    top = tile_top, highest_ = fmaxf(highest_, top), sum *= rescale;
+  DEVICE float move_to(float tile_max) {
+    if (!counts(tile_max)) return 1;
+    const float rescale = fast_exp2(running_max - tile_max);
+    running_max = tile_max, highest_ = fmaxf(highest_, running_max), sum *= rescale;
     return rescale;
   }
 
@@ -49,3 +51,5 @@ class WeightFold {
 
   float highest_ = kLowest;
 };
+
+}  // namespace fold

@@ -3,13 +3,10 @@
 //
 // A block holds one row, and a thread four of its dims.
 #include "cuda/fold/arithmetic.cuh"
+#include "cuda/fold/config.cuh"
 #include "cuda/fold/spread.cuh"
 
-namespace {
-
-constexpr int kValueDims = 4 * XSPLIT_THREADS;
-static_assert(kValueDims == TileOutput::kDims);
-constexpr int kInFlight = XSPLIT_IN_FLIGHT, kAtOnce = 4;
+namespace fold {
 
 // The outputs of a split's tiles for one row: those of main, then those of extra.
 class TileOutputs {
@@ -22,7 +19,7 @@ class TileOutputs {
         skipped_(spread.request.main_tiles() - spread.split.first_tile - main_tiles_ +
                  spread.split.first_extra_tile) {}
 
-  DEVICE float4 add_up(int dim, OutputFold& fold) const {
+  DEVICE float4 add_up(int dim, OutputFold& folded) const {
     float4 out = {};
 #pragma unroll 1
     for (int base = 0; base < tiles_; base += kInFlight) {
@@ -31,15 +28,15 @@ class TileOutputs {
       for_each_tile(base, [&](int i, int tile) {
         tile = min(tile, tiles_ - 1);
         const TileOutput& result = first_[(tile + (tile < main_tiles_ ? 0 : skipped_)) * pitch_];
-        ends[i] = load_global<float2>(&result.top_and_sum.x);
+        ends[i] = load_global<float2>(&result.max_and_sum.x);
         outs[i] = load_global<float4>(result.sums + dim);
       });
       __syncwarp();  // or the assembler moves each load down to its use
       for_each_tile(base, [&](int i, int tile) {
-        OutputFold with_tile = fold;
+        OutputFold with_tile = folded;
         const auto weights = with_tile.add(ends[i]);
         if (tile >= tiles_) return;
-        fold = with_tile;
+        folded = with_tile;
         out = {weights.apply(out.x, outs[i].x), weights.apply(out.y, outs[i].y),
                weights.apply(out.z, outs[i].z), weights.apply(out.w, outs[i].w)};
       });
@@ -63,12 +60,13 @@ class TileOutputs {
   unsigned pitch_, skipped_;
 };
 
-}  // namespace
+}  // namespace fold
 
 KERNEL {
+  using namespace fold;
   const int dim = threadIdx.x * 4;
   let_successor_launch_early(args);
-  for_each_spread_split<XSPLIT_SPARSE>(args, [&](const SpreadSplit& spread) {
+  for_each_spread_split<kSparse>(args, [&](const SpreadSplit& spread) {
     if (blockIdx.x >= spread.request.q_len * args.group) return;
     const Row row = RowTile(0, blockIdx.x).row(args, spread.request, 0);
     const TileOutputs tiles(args, spread, blockIdx.x);
@@ -78,9 +76,9 @@ KERNEL {
     let_successor_launch();
 
     const RowOutlet outlet = {place, {args, row.head, 0}};
-    OutputFold fold;
-    const float4 out = tiles.add_up(dim, fold);
-    const Normaliser normaliser(fold.top, fold.sum);
+    OutputFold folded;
+    const float4 out = tiles.add_up(dim, folded);
+    const Normaliser normaliser(folded.running_max, folded.sum);
     outlet.writer(args, spread.split, normaliser.lse2, dim == 0).write([&](auto store) {
       store(dim, scaled(out, normaliser.factor));
     });

@@ -3,6 +3,8 @@
 
 #include "cuda/shared/split_results.cuh"
 
+namespace fold {
+
 struct SpreadSplit {
   Request request;
   Split split;
@@ -41,3 +43,5 @@ DEVICE void for_each_spread_split(const Args& args, Visit visit) {
   }
   wait_for_predecessor();
 }
+
+}  // namespace fold

@@ -3,19 +3,21 @@
 // instead.
 //
 // A block holds 64 rows and 64 dims. Two warpgroups fill the stages, each warp with half of a tile.
-// One turns the tiles' tops into rescales, and two more multiply, with half of the dims each.
+// One turns the tiles' maxima into rescales, and two more multiply, with half of the dims each.
 #include "cuda/fold/arithmetic.cuh"
 #include "cuda/fold/spread.cuh"
-#include "cuda/latent_wgmma/layout.cuh"
+#include "cuda/fold/tile_weights.cuh"
 #include "cuda/shared/tiles.cuh"
 
-namespace {
+namespace fold {
+
+using namespace latent_wgmma;
 
 constexpr int kAdderThreads = 2 * kGroupThreads;
-constexpr int kStages = 3, kStageTiles = 4;
+constexpr int kRingStages = 3, kStageTiles = 4;
 constexpr int kFillerThreads = kStep * kStageTiles;
 constexpr int kBlockDims = 64, kGroupDims = kBlockDims / 2, kSlices = kValueDims / kBlockDims;
-static_assert(!kSparse && XSPLIT_THREADS == kAdderThreads + kGroupThreads + kFillerThreads);
+static_assert(!kSparse && kThreads == kAdderThreads + kGroupThreads + kFillerThreads);
 
 using Sums = float[kGroupDims / 2];
 
@@ -29,12 +31,12 @@ struct alignas(16) Rescales {
   float of_tile[kStageTiles];
 };
 
-struct Shared {
-  Tile stages[kStages][kStageTiles];
-  Rescales rescales[kStages][kRows];
-  float2 tops_and_sums[kStages][kRows];  // so far
-  bool all_count[kStages];
-  PhaseBarrier filled[kStages], scaled[kStages], emptied[kStages];
+struct FinisherMemory {
+  Tile stages[kRingStages][kStageTiles];
+  Rescales rescales[kRingStages][kRows];
+  float2 maxima_and_sums[kRingStages][kRows];  // so far
+  bool all_count[kRingStages];
+  PhaseBarrier filled[kRingStages], scaled[kRingStages], emptied[kRingStages];
 
   DEVICE void init(int stage) {
     filled[stage].init(kFillerThreads);
@@ -47,7 +49,7 @@ DEVICE int row_tile() { return blockIdx.x / kSlices; }
 DEVICE int first_dim() { return blockIdx.x % kSlices * kBlockDims; }
 
 // `turn` counts the stages that the block has been through.
-DEVICE void fill(const Args& args, const SpreadSplit& spread, Shared& shared, int warp,
+DEVICE void fill(const Args& args, const SpreadSplit& spread, FinisherMemory& shared, int warp,
                  unsigned turn) {
   const LatentKeys keys(args, spread.request, spread.split);
   const int own_tile = warp / 2, half = warp % 2, key = 32 * half + lane_id();
@@ -58,8 +60,8 @@ DEVICE void fill(const Args& args, const SpreadSplit& spread, Shared& shared, in
     Source values = keys.locate(tile, key, found).record;
     values.bytes += 2 * first_dim();
     found = keys.look_up(tile + kStageTiles, key);
-    const unsigned stage = turn % kStages;
-    shared.emptied[stage].wait((turn / kStages + 1) % 2);
+    const unsigned stage = turn % kRingStages;
+    shared.emptied[stage].wait((turn / kRingStages + 1) % 2);
     if (tile < spread.split.tiles()) {
       const uint32_t to = shared_address(shared.stages[stage] + own_tile);
       const char* weights =
@@ -74,28 +76,29 @@ DEVICE void fill(const Args& args, const SpreadSplit& spread, Shared& shared, in
   }
 }
 
-DEVICE void scale(const SpreadSplit& spread, Shared& shared, unsigned turn) {
+DEVICE void scale(const SpreadSplit& spread, FinisherMemory& shared, unsigned turn) {
   const int row = own_row(lane_id() % 2);
-  WeightFold fold;
+  WeightFold folded;
 #pragma unroll 1
   for (int left = spread.split.tiles(); left > 0; left -= kStageTiles, ++turn) {
-    const unsigned stage = turn % kStages;
-    shared.filled[stage].wait(turn / kStages % 2);
+    const unsigned stage = turn % kRingStages;
+    shared.filled[stage].wait(turn / kRingStages % 2);
     Rescales rescales;
     bool all_count = true;
 #pragma unroll
     for (int i = 0; i < kStageTiles; ++i) {
       const TileWeights& tile = shared.stages[stage][i].weights;
-      const auto [top, sum] = i < left ? tile.tops_and_sums[group_thread()] : float2{kLowest, 0};
-      const bool counts = fold.counts(top);
-      const float rescale = fold.move_to(top);
-      fold.sum += sum * counts;  // a product, so that NaN counts anyway
+      const auto [tile_max, sum] =
+          i < left ? tile.maxima_and_sums[group_thread()] : float2{kLowest, 0};
+      const bool counts = folded.counts(tile_max);
+      const float rescale = folded.move_to(tile_max);
+      folded.sum += sum * counts;  // a product, so that NaN counts anyway
       rescales.of_tile[i] = counts ? rescale : -1;
       all_count &= counts;
     }
-    const float2 top_and_sum = {fold.top, sum_of_row(fold.sum)};
+    const float2 max_and_sum = {folded.running_max, sum_of_row(folded.sum)};
     if (lane_id() % 4 < 2)
-      shared.rescales[stage][row] = rescales, shared.tops_and_sums[stage][row] = top_and_sum;
+      shared.rescales[stage][row] = rescales, shared.maxima_and_sums[stage][row] = max_and_sum;
     all_count = all_of_group(1, all_count);
     if (group_thread() == 0) shared.all_count[stage] = all_count;
     fence_for_wgmma();
@@ -125,7 +128,7 @@ DEVICE void add_tile(const Tile& tile, int group, float2 rescales, Sums& sums) {
   }
 }
 
-// `end` is the top and sum of own_row(lane % 2).
+// `end` is the running max and sum of own_row(lane % 2).
 DEVICE void write_rows(const Args& args, const SpreadSplit& spread, const RowTile& rows, float2 end,
                        const Sums& sums) {
   // Neighbouring lanes trade a pair, so that each has four dims of own_row(lane % 2).
@@ -150,18 +153,18 @@ DEVICE void write_rows(const Args& args, const SpreadSplit& spread, const RowTil
       });
 }
 
-DEVICE void add_up(const Args& args, const SpreadSplit& spread, const RowTile& rows, Shared& shared,
-                   int group, unsigned turn) {
+DEVICE void add_up(const Args& args, const SpreadSplit& spread, const RowTile& rows,
+                   FinisherMemory& shared, int group, unsigned turn) {
   float2 end = {kLowest, 0};
   Sums sums = {};
 #pragma unroll 1
   for (int left = spread.split.tiles(); left > 0; left -= kStageTiles, ++turn) {
     // Through a shuffle, so that wgmma's descriptors are worked out once for the warp.
-    const unsigned stage = __shfl_sync(kAllLanes, turn % kStages, 0);
-    shared.scaled[stage].wait(turn / kStages % 2);
+    const unsigned stage = __shfl_sync(kAllLanes, turn % kRingStages, 0);
+    shared.scaled[stage].wait(turn / kRingStages % 2);
     const Rescales upper = shared.rescales[stage][own_row(0)],
                    lower = shared.rescales[stage][own_row(1)];
-    end = shared.tops_and_sums[stage][own_row(lane_id() % 2)];
+    end = shared.maxima_and_sums[stage][own_row(lane_id() % 2)];
     const auto add_tiles = [&](auto all_count) {
 #pragma unroll
       for (int i = 0; i < kStageTiles; ++i)
@@ -174,13 +177,14 @@ DEVICE void add_up(const Args& args, const SpreadSplit& spread, const RowTile& r
   write_rows(args, spread, rows, end, sums);
 }
 
-}  // namespace
+}  // namespace fold
 
-DECLARE_SHARED(Shared);
+DECLARE_SHARED(fold::FinisherMemory);
 
 KERNEL {
-  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
-  if (threadIdx.x < kStages) shared.init(threadIdx.x);
+  using namespace fold;
+  FinisherMemory& shared = *reinterpret_cast<FinisherMemory*>(dynamic_shared);
+  if (threadIdx.x < kRingStages) shared.init(threadIdx.x);
   __syncthreads();
   const int warp = warp_id();
   const RowTile rows(0, row_tile() * kRows);

@@ -4,12 +4,16 @@
 // scores a warp takes half of the keys and a quarter of the dims; for the output, an eighth of the
 // dims. fp8 is widened in registers. Its scales multiply scores and weights, never each value.
 #include "cuda/fold/arithmetic.cuh"
+#include "cuda/fold/tile_output.cuh"
 #include "cuda/latent_mma/output.cuh"
 #include "cuda/latent_mma/scorer.cuh"
 
-namespace {
+namespace latent_mma {
 
-// The thread's share of its row.
+using fold::TileOutput;
+static_assert(!kFolds || kRows * sizeof(TileOutput) == kSpreadBytes);
+
+// Copies the thread's share of its row's query.
 DEVICE void copy_query(const char* row, char* queries) {
   const int first = threadIdx.x % kRowWorkers * 16;
   const uint32_t to = shared_address(queries) + threadIdx.x / kRowWorkers * kQueryPitch + first;
@@ -19,12 +23,12 @@ DEVICE void copy_query(const char* row, char* queries) {
   }
 }
 
-// Through shared memory, so that each row leaves in whole sectors.
+// The output passes through shared memory, so that each row leaves in whole sectors.
 DEVICE void write_rows(const Args& args, const Request& request, const Split& split,
-                       const RowTile& rows, const Shared& shared) {
+                       const RowTile& rows, const StepMemory& shared) {
   const int r = threadIdx.x / kRowWorkers, first_dim = threadIdx.x % kRowWorkers * 4;
   if (r >= rows.live_rows(args, request)) return;
-  const Normaliser normaliser(shared.tops_and_sums[r].x, shared.tops_and_sums[r].y);
+  const Normaliser normaliser(shared.maxima_and_sums[r].x, shared.maxima_and_sums[r].y);
   shared.outlets[r].writer(args, split, normaliser.lse2, first_dim == 0).write([&](auto store) {
 #pragma unroll
     for (int i = 0; i < kValueDims; i += 4 * kRowWorkers) {
@@ -36,7 +40,7 @@ DEVICE void write_rows(const Args& args, const Request& request, const Split& sp
 }
 
 DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Request& request,
-                   const Split& split, const RowTile& rows, int warp, Shared& shared) {
+                   const Split& split, const RowTile& rows, int warp, StepMemory& shared) {
   const LatentKeys keys(args, request, split);
   const int steps = steps_of(request, split);
   const RingLoader loader(args, keys, steps, warp, shared.ring);
@@ -62,7 +66,7 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
       kSparse ? 0
               : visible_keys(args, request, row_of(threadIdx.x / kRowThreads)) - keys.first_key(0);
   Softmax softmax;
-  OutputFold fold;
+  fold::OutputFold tiles;
   Output output, folded;  // where the kernel folds, of this tile and of those before it
   const auto spread_rows = [&](int step) {
     TileOutput* first = TileOutput::of(args, split.number + step / kTileSteps, rows.first_row);
@@ -81,11 +85,11 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
       if (folds) {
         const int r = threadIdx.x / kRowThreads;
         const float2 end = softmax.finish();
-        const auto weights = fold.add(end);
+        const auto weights = tiles.add(end);
         if (threadIdx.x % kRowThreads == 0) {
           shared.kept[r] = weights.kept, shared.added[r] = weights.added;
           if (split.spread && r < rows.live_rows(args, request))
-            spread_rows(step)[r].top_and_sum = end;
+            spread_rows(step)[r].max_and_sum = end;
         }
       }
     } else {
@@ -112,8 +116,8 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
   }
 
   if (has_row) {
-    const float2 end = kFolds ? float2{fold.top, fold.sum} : softmax.finish();
-    if (threadIdx.x % kRowThreads == 0) shared.tops_and_sums[threadIdx.x / kRowThreads] = end;
+    const float2 end = kFolds ? float2{tiles.running_max, tiles.sum} : softmax.finish();
+    if (threadIdx.x % kRowThreads == 0) shared.maxima_and_sums[threadIdx.x / kRowThreads] = end;
   }
   __syncthreads();
   if (kFolds && split.spread) return;
@@ -125,12 +129,13 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
   __syncthreads();
 }
 
-}  // namespace
+}  // namespace latent_mma
 
-DECLARE_SHARED(Shared);
+DECLARE_SHARED(latent_mma::StepMemory);
 
 KERNEL {
-  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
+  using namespace latent_mma;
+  StepMemory& shared = *reinterpret_cast<StepMemory*>(dynamic_shared);
   const int warp = warp_id();
   specialised<true>(args, [&](const Args& args) {
     for_each_split<kSparse>(
@@ -138,11 +143,6 @@ KERNEL {
         [&](auto& schedule, auto& request, auto& split, auto& rows) {
           attend(args, schedule, request, split, rows, warp, shared);
         },
-        [&](const Walk<kSparse>& walk) -> auto& {
-          __syncwarp();
-          if (lane_id() == 0) shared.walks[warp] = walk;
-          __syncwarp();
-          return shared.walks[warp];
-        });
+        ParkInWarp<kSparse>{shared.walks[warp]});
   });
 }

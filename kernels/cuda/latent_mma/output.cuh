@@ -1,11 +1,13 @@
 // The product of latent_mma/kernel.cu's weights with its values.
 #pragma once
 
-#include "cuda/latent_mma/shared.cuh"
+#include "cuda/latent_mma/memory.cuh"
+
+namespace latent_mma {
 
 // The weights of 16 keys, as the B operand.
 template <bool kFp8>
-DEVICE void load_weights(const Shared& shared, const Stage& stage, int part, int first_key,
+DEVICE void load_weights(const StepMemory& shared, const Stage& stage, int part, int first_key,
                          uint2 (&weights)[kRowGroups]) {
   const auto pair_of = [&](int n, int key) {
     const float* row = shared.weights + (8 * n + lane_id() / 4) * kWeightPitch;
@@ -21,7 +23,7 @@ DEVICE void load_weights(const Shared& shared, const Stage& stage, int part, int
   for (int n = 0; n < kRowGroups; ++n) weights[n] = {pair_of(n, key), pair_of(n, key + 8)};
 }
 
-// Of the lane's two rows in group n.
+// The factors of the lane's two rows in row group n.
 DEVICE float2 own_factors(const float* of_rows, int n) {
   return *reinterpret_cast<const float2*>(of_rows + 8 * n + lane_id() % 4 * 2);
 }
@@ -41,7 +43,8 @@ class Output {
 
   // Adds a step's values, and calls `done(h)` as soon as half h has them.
   template <bool kFp8, class Done>
-  DEVICE void add_values(const Shared& shared, const Stage& stage, int part, bool fnuz, Done done) {
+  DEVICE void add_values(const StepMemory& shared, const Stage& stage, int part, bool fnuz,
+                         Done done) {
     const auto values =
         values_in<kPitch>(shared_address(stage.records)).along(row_offset(part * kPartDims));
     uint2 weights[kStep / 16][kRowGroups];
@@ -64,7 +67,7 @@ class Output {
   }
 
   // Adds half h of a tile's output to this one, which has been rescaled.
-  DEVICE void fold(const Output& tile, int h, const Shared& shared) {
+  DEVICE void fold(const Output& tile, int h, const StepMemory& shared) {
 #pragma unroll
     for (int n = 0; n < kRowGroups; ++n) {
       const float2 added = own_factors(shared.added, n);
@@ -89,3 +92,5 @@ class Output {
 
   Half halves_[2];
 };
+
+}  // namespace latent_mma

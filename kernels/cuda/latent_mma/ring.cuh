@@ -4,18 +4,11 @@
 // one turns that into its address, and eight neighbouring lanes copy its record as it is.
 #pragma once
 
+#include "cuda/latent_mma/config.cuh"
 #include "cuda/shared/latent_keys.cuh"
 #include "cuda/shared/tiles.cuh"
 
-constexpr int kWarps = XSPLIT_THREADS / 32;
-constexpr int kStages = XSPLIT_STAGES;
-constexpr bool kPacked = kFormat != Format::kPlain;
-// The value dims come in parts, each with one scale or none.
-constexpr int kPartDims = 64, kParts = kValueDims / kPartDims;
-// The 16-bit dims of "v4" move up to a multiple of 128 bytes.
-constexpr int kWideShift = kFormat == Format::kV4 ? 64 : 0;
-constexpr int kPitch = kRecordBytes + kWideShift;
-static_assert(kStep == 32 && kWarps == kParts && kStages >= 2 && kStages < kWarps);
+namespace latent_mma {
 
 DEVICE constexpr int row_offset(int dim) {
   return dim < kFp8Dims ? dim : kWideOffset + kWideShift + 2 * (dim - kFp8Dims);
@@ -105,10 +98,13 @@ class RingLoader {
       if constexpr (kUnalignedCache) {
         copy_unaligned(to, from, bytes, present);
       } else {
-        copy_async<bytes>(to, from, present);
+        copy_key<bytes>(to, from, present);
       }
     };
-    const auto to = TileAddress<kPitch>::of(shared_address(stage.records), key(), part());
+    // TileAddress::of(), with the permutation last for the sake of copy_streaming().
+    using Address = TileAddress<kPitch>;
+    const Address to = {(shared_address(stage.records) + key() * kPitch + 16 * part()) ^
+                        Address::permutation(key())};
     const char* from = opaque(source.record + 16 * part());
 #pragma unroll(kUnalignedCache ? 1 : kPitch)
     for (int byte = 0; byte < kPitch; byte += 16 * kParts) {
@@ -129,3 +125,5 @@ class RingLoader {
   int steps_, warp_;
   Ring& ring_;
 };
+
+}  // namespace latent_mma

@@ -1,12 +1,14 @@
 // The scores and the softmax of latent_mma/kernel.cu.
 #pragma once
 
-#include "cuda/latent_mma/shared.cuh"
+#include "cuda/latent_mma/memory.cuh"
+
+namespace latent_mma {
 
 // A warp's share of the scores.
 class Scorer {
  public:
-  DEVICE Scorer(const Args& args, unsigned warp, const char* queries, Shared& shared)
+  DEVICE Scorer(const Args& args, unsigned warp, const char* queries, StepMemory& shared)
       : slice_(warp % kSlices), first_key_(warp / kSlices * 16) {
 #pragma unroll
     for (int n = 0; n < kRowGroups; ++n) {
@@ -27,7 +29,7 @@ class Scorer {
     }
   }
 
-  DEVICE void score(const Stage& stage, bool fnuz, Shared& shared) const {
+  DEVICE void score(const Stage& stage, bool fnuz, StepMemory& shared) const {
     const auto keys = keys_in<kPitch>(shared_address(stage.records) + first_key_ * kPitch);
     Scores scores = {};
     if constexpr (kHasTail) {
@@ -63,7 +65,7 @@ class Scorer {
   }
 
   template <Element kFp8>
-  DEVICE void add_fp8(Scores& scores, const Shared& shared, const Stage& stage,
+  DEVICE void add_fp8(Scores& scores, const StepMemory& shared, const Stage& stage,
                       TileAddress<kPitch> keys, int i) const {
     Scores raw = {};
     multiply_keys<kFp8>(raw, keys.along(part(i) * kPartDims), parts_[i]);
@@ -84,44 +86,46 @@ class Scorer {
 
 // The running softmax of the thread's row. It sums only its own keys until the end.
 struct Softmax {
-  float top = kLowest, sum = 0;
+  float running_max = kLowest, sum = 0;
 
   // The row sees the tile's first `visible` keys.
-  DEVICE void weigh(Shared& shared, const Stage& stage, float scale, int visible) {
+  DEVICE void weigh(StepMemory& shared, const Stage& stage, float scale, int visible) {
     const int r = threadIdx.x / kRowThreads, first = threadIdx.x % kRowThreads * 4;
     float4 total = *reinterpret_cast<const float4*>(stage.biases + first);
 #pragma unroll
     for (const auto& shares : shared.scores) {
       add_scaled(total, *reinterpret_cast<const float4*>(shares + r * kScorePitch + first), scale);
     }
-    float s[4] = {total.x, total.y, total.z, total.w}, new_top = top;
+    float s[4] = {total.x, total.y, total.z, total.w}, new_max = running_max;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (!kSparse && first + i >= visible) s[i] = -kInfinity;
-      new_top = fmaxf(new_top, s[i]);
+      new_max = fmaxf(new_max, s[i]);
     }
 #pragma unroll
     for (int reach = 1; reach < kRowThreads; reach *= 2) {
-      new_top = fmaxf(new_top, __shfl_xor_sync(kAllLanes, new_top, reach));
+      new_max = fmaxf(new_max, __shfl_xor_sync(kAllLanes, new_max, reach));
     }
-    const float rescale = fast_exp2(top - new_top);
-    top = new_top;
+    const float rescale = fast_exp2(running_max - new_max);
+    running_max = new_max;
 #pragma unroll
-    for (float& score : s) score = weight_of(score, top);
+    for (float& score : s) score = weight_of(score, running_max);
     sum = fmaf(sum, rescale, (s[0] + s[1]) + (s[2] + s[3]));
     *reinterpret_cast<float4*>(shared.weights + r * kWeightPitch + first) = {s[0], s[1], s[2],
                                                                              s[3]};
     if (first == 0) shared.rescales[r] = rescale;
   }
 
-  // Returns the row's top and sum, and begins afresh.
+  // Returns the row's running max and sum, and begins afresh.
   DEVICE float2 finish() {
 #pragma unroll
     for (int reach = 1; reach < kRowThreads; reach *= 2) {
       sum += __shfl_xor_sync(kAllLanes, sum, reach);
     }
-    const float2 end = {unit_score(top), sum};
+    const float2 end = {unit_score(running_max), sum};
     *this = {};
     return end;
   }
 };
+
+}  // namespace latent_mma

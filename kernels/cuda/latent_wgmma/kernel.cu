@@ -6,20 +6,21 @@
 #include "cuda/latent_wgmma/output.cuh"
 #include "cuda/latent_wgmma/scorer.cuh"
 
-namespace {
+namespace latent_wgmma {
 
-// What the block starts with, dealt out again. wgmma cannot use the first 24 of either.
+// The block's 168 registers a thread, dealt out again. wgmma cannot use the first 24 of either.
 constexpr int kScorerRegisters = 184, kValueRegisters = 160;
 static_assert(kScorerRegisters + 2 * kValueRegisters == 3 * 168);
 
-DEVICE void add_step(Shared& shared, Feed& feed, int step, Turn turn, int half, Output& output) {
+DEVICE void add_step(RingMemory& shared, Feed& feed, int step, Turn turn, int half,
+                     Output& output) {
   const unsigned stage = turn.stage(), next = turn.next().stage();
-  feed.widen<0, 1>(step + 1, next);
+  feed.widen<0>(step + 1, next);
   const uint32_t address = turn.address(shared);
   shared.weighed[stage].wait(turn.phase());
   output.rescale({shared.rescales[stage][own_row(0)], shared.rescales[stage][own_row(1)]});
   output.start_adding(address, half);
-  feed.widen<1, 1>(step + 1, next);
+  feed.widen<1>(step + 1, next);
   output.finish_adding();
   // Both halves read the weights, and each warp all keys.
   sync_threads<kValueBarrier, kValueThreads>();
@@ -27,7 +28,7 @@ DEVICE void add_step(Shared& shared, Feed& feed, int step, Turn turn, int half, 
 }
 
 // Leaves a step's weights to fold/weights.cu.
-DEVICE void spread_step(const Args& args, Shared& shared, Feed& feed, int step, Turn turn) {
+DEVICE void spread_step(const Args& args, RingMemory& shared, Feed& feed, int step, Turn turn) {
   shared.weighed[turn.stage()].wait(turn.phase());
   const auto* from = reinterpret_cast<const uint4*>(shared.stages[turn.stage()] + kLastPanel);
   char* to = spread_weights(args, shared, step)->panel;
@@ -40,11 +41,9 @@ DEVICE void spread_step(const Args& args, Shared& shared, Feed& feed, int step, 
   feed.copy(step + kStages, turn.stage());
 }
 
-DEVICE void add_split(const Args& args, int half, Shared& shared, Turn& turn) {
+DEVICE void add_split(const Args& args, int half, RingMemory& shared, Turn& turn) {
   Feed feed(args, shared, turn);
   turn = turn.next();
-  feed.widen<0, 2>(0, turn.stage());
-  feed.widen<1, 2>(0, turn.stage());
 
   if (is_spread(shared)) {
 #pragma unroll 1
@@ -56,13 +55,15 @@ DEVICE void add_split(const Args& args, int half, Shared& shared, Turn& turn) {
 #pragma unroll 1
   for (int step = 0; step < feed.steps(); ++step, turn = turn.next())
     add_step(shared, feed, step, turn, half, output);
-  sync_block();  // for the rows' ends
-  output.write(shared, half, shared.walk.rows.live_rows(args, shared.walk.request));
+  shared.ended.wait_for_phase(shared.ended.arrive_in_phase());
+  const int live_rows = shared.walk.rows.live_rows(args, shared.walk.request);
+  shared.walk.split.whole() ? output.write<true>(shared, live_rows)
+                            : output.write<false>(shared, live_rows);
 }
 
 // Once every thread has finished with a split, one writes what follows it.
 template <class Write>
-DEVICE void hand_over(Shared& shared, Write write) {
+DEVICE void hand_over(RingMemory& shared, Write write) {
   const uint64_t phase = shared.finished.arrive_in_phase();
   if (threadIdx.x == 0) shared.finished.wait_for_phase(phase), write();
   __syncwarp();
@@ -70,18 +71,19 @@ DEVICE void hand_over(Shared& shared, Write write) {
 }
 
 // Returns whether there is another split.
-DEVICE bool take_over(Shared& shared) {
+DEVICE bool take_over(RingMemory& shared) {
   shared.finished.arrive();
   shared.begun.wait_for_phase(shared.begun.arrive_in_phase());
-  return !shared.done;
+  return shared.busy;
 }
 
-}  // namespace
+}  // namespace latent_wgmma
 
-DECLARE_SHARED(Shared);
+DECLARE_SHARED(latent_wgmma::RingMemory);
 
 KERNEL {
-  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
+  using namespace latent_wgmma;
+  RingMemory& shared = *reinterpret_cast<RingMemory*>(dynamic_shared);
   if (threadIdx.x == 0) shared.init();
   __syncthreads();
   const int warp = warp_id();
@@ -92,14 +94,14 @@ KERNEL {
     for_each_split<kSparse>(
         args,
         [&](auto& schedule, auto& request, auto& split, auto&) {
-          if (warp == 0) record_splits(args, schedule, request, split);
+          if (shared.thread() < kLanes) record_splits(args, schedule, request, split);
           score_split(args, shared, turn);
         },
         [&](const Walk<kSparse>& walk) -> auto& {
-          hand_over(shared, [&] { shared.walk = walk, shared.done = false; });
+          hand_over(shared, [&] { shared.walk = walk, shared.busy = true; });
           return shared.walk;
         });
-    hand_over(shared, [&] { shared.done = true; });
+    hand_over(shared, [&] { shared.busy = false; });
   } else {
     shrink_registers<kValueRegisters>();
     wait_for_predecessor();

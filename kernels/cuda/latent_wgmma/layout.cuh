@@ -1,11 +1,10 @@
-// How the rows of a wgmma block lie in its threads, and in scratch where tiles are spread.
+// How the rows of a wgmma block lie in its threads.
 #pragma once
 
-#include "cuda/ptx/sm90a.cuh"
+#include "cuda/latent_wgmma/config.cuh"
 #include "cuda/shared/latent_keys.cuh"
 
-constexpr int kGroupThreads = 128;
-static_assert(kRows == 64 && kStep == 64 && kTileSteps == 1);
+namespace latent_wgmma {
 
 DEVICE unsigned group_thread() { return threadIdx.x % kGroupThreads; }
 
@@ -24,7 +23,7 @@ DEVICE uint32_t matrix_address(uint32_t panels, int i, unsigned thread) {
 DEVICE constexpr int dims_step(int i) { return (i / 4 * kPanelBytes + i % 4 * 32) / 16; }
 DEVICE constexpr int keys_step(int i) { return i * 128; }
 
-// A row's top, or sum, is the business of the two lanes for which it is own_row(lane % 2).
+// A row's running max, or sum, is the business of the two lanes for which it is own_row(lane % 2).
 // This joins a thread's values for its two rows with its neighbour's, and returns that row's.
 template <class Join>
 DEVICE float join_neighbours(float2 own, Join join) {
@@ -40,14 +39,4 @@ DEVICE float sum_of_row(float neighbours) {
   return neighbours + __shfl_xor_sync(kAllLanes, neighbours, 2);
 }
 
-// What a spread tile leaves for one row tile.
-struct TileWeights {
-  char panel[kPanelBytes];
-  float2 tops_and_sums[kGroupThreads];  // of own_row(lane % 2); each sum is of two lanes
-
-  DEVICE static TileWeights* of(const Args& args, int place, int row_tile) {
-    return reinterpret_cast<TileWeights*>(args.scratch + args.tile_result_offset) +
-           place * args.row_tiles + row_tile;
-  }
-};
-static_assert(!kFolds || sizeof(TileWeights) == XSPLIT_SPREAD_BYTES);
+}  // namespace latent_wgmma

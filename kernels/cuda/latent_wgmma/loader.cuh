@@ -7,6 +7,8 @@
 #include "cuda/latent_wgmma/ring.cuh"
 #include "cuda/shared/tiles.cuh"
 
+namespace latent_wgmma {
+
 constexpr int kFp8Panels = kFp8Dims / 64;
 // A key's fp8 dims and then its scales wait in its row of these panels. Widening runs through the
 // panels twice as fast, and overwrites only what it has read.
@@ -23,13 +25,20 @@ DEVICE uint32_t own_offset(int i) {
   return (panel_offset(first_row_of_warp() + row_in_warp(0), own_chunk()) ^ 32 * i) + 256 * i;
 }
 
+// A stage's address plus own_offset(), in the form that copy_streaming() needs.
+DEVICE uint32_t own_address(uint32_t stage, int i) {
+  if (kSparse) return stage + own_offset(i);  // which takes fewer registers
+  const uint32_t first = stage + (first_row_of_warp() + row_in_warp(0)) * 128 + 16 * own_chunk();
+  return (first ^ 16 * row_in_warp(i)) + 256 * i;
+}
+
 DEVICE const char* of_lane(const char* own, unsigned lane) {
   return reinterpret_cast<const char*>(
       __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own), lane));
 }
 
 DEVICE void load_queries(const Args& args, const Request& request, const RowTile& rows,
-                         Shared& shared, int stage) {
+                         RingMemory& shared, int stage) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int r = first_row_of_warp() + row_in_warp(i);
@@ -63,7 +72,7 @@ class WarpKeys {
   }
 
   // Returns a bit for each key whose raw bytes begin a chunk late. Each row's copies are one group.
-  DEVICE uint8_t copy(const Args& args, Shared& shared, unsigned step, int stage) const {
+  DEVICE uint8_t copy(const Args& args, RingMemory& shared, unsigned step, int stage) const {
     const unsigned first_lane = step % kSteps * 8;
     const uint8_t present = __ballot_sync(kAllLanes, record_ != nullptr) >> first_lane;
     if (lane_id() == 0) shared.present[stage][first_row_of_warp() / 8] = present;
@@ -93,10 +102,10 @@ class WarpKeys {
         if constexpr (kUnalignedCache) {
           copy_unaligned(to, from, bytes, record);
         } else {
-          copy_async<bytes>(to, from, record);
+          copy_key<bytes>(to, from, record);
         }
       };
-      const uint32_t to = stage + own_offset(i), raw = to + kFirstRawPanel * kPanelBytes;
+      const uint32_t to = own_address(stage, i), raw = to + kFirstRawPanel * kPanelBytes;
       const int first = 16 * own_chunk() - lead_of(record);
       const char* from = opaque(record + first);
 #pragma unroll(kUnalignedCache ? 1 : kPanels)
@@ -172,7 +181,7 @@ DEVICE void widen_row(uint32_t stage, int i, unsigned leads, bool fnuz) {
 class Feed {
  public:
   // The queries count as step -1.
-  DEVICE Feed(const Args& args, Shared& shared, Turn turn)
+  DEVICE Feed(const Args& args, RingMemory& shared, Turn turn)
       : args_(args),
         shared_(shared),
         keys_(args, shared.walk.request, shared.walk.split),
@@ -184,15 +193,18 @@ class Feed {
 #pragma unroll 1
     for (int step = 0; step < kStages; ++step) {
       turn = turn.next();
-      // The last takes the queries' stage.
-      if (step == kStages - 1) shared.weighed[turn.stage()].wait(turn.phase() ^ 1);
+      if (step == kStages - 1) {
+        // The first step is widened before the last is asked for, which takes the queries' stage.
+        widen<0>(0, turn.next().stage()), widen<1>(0, turn.next().stage());
+        shared.weighed[turn.stage()].wait(turn.phase() ^ 1);
+      }
       copy(step, turn.stage());
     }
   }
 
   DEVICE int steps() const { return steps_; }
 
-  // For each step in turn.
+  // Asks for a step. Steps must come in order.
   DEVICE void copy(int step, int stage) {
     leads_ >>= 8;
     if (step >= steps_) {
@@ -203,26 +215,27 @@ class Feed {
       located_ = WarpKeys(keys_, step, found_);
       found_ = WarpKeys::look_up(keys_, step + WarpKeys::kSteps);
     }
-    leads_ |= located_.copy(args_, shared_, step, stage) << 16;
+    leads_ |= located_.copy(args_, shared_, step, stage) << 8;
   }
 
-  // Widens one of the lane's two rows of a step, after which kLater steps have been copied.
-  template <int kRow, int kLater>
+  // Widens one of the lane's two rows of a step, after which one more step has been copied.
+  template <int kRow>
   DEVICE void widen(int step, int stage) const {
     if (!kWidens || step >= steps_) return;
-    wait_for_copies<2 * kLater + 1 - kRow>();
+    wait_for_copies<3 - kRow>();
     __syncwarp();
-    widen_row(shared_address(shared_.stages[stage]), kRow, leads_ >> 8 * (2 - kLater),
-              keys_.is_fnuz(step));
+    widen_row(shared_address(shared_.stages[stage]), kRow, leads_, keys_.is_fnuz(step));
     if (kRow == 1) shared_.filled[stage].arrive();
   }
 
  private:
   const Args& args_;
-  Shared& shared_;
+  RingMemory& shared_;
   const LatentKeys keys_;
   const int steps_;
   WarpKeys located_;
   WideIndex found_;     // of the steps after those
-  unsigned leads_ = 0;  // a byte for each of the last three steps
+  unsigned leads_ = 0;  // a byte for each of the last two steps
 };
+
+}  // namespace latent_wgmma

@@ -3,6 +3,8 @@
 
 #include "cuda/latent_wgmma/ring.cuh"
 
+namespace latent_wgmma {
+
 constexpr int kHalfDims = kValueDims / 2;
 
 class Output {
@@ -27,32 +29,45 @@ class Output {
 
   DEVICE void finish_adding() { finish_wgmma(sums_); }
 
-  // Through the idle ring, so that each row leaves in whole lines.
-  DEVICE void write(Shared& shared, int half, int live_rows) const {
-    const uint32_t room =
-        shared_address(shared.stages) + (threadIdx.x - kGroupThreads) / 32 * 16 * kRowPitch;
-    const uint32_t own = room + lane_id() / 4 * kRowPitch + lane_id() % 4 * 8;
+  // Rows pass through the idle ring, so that they leave in whole lines. kFinal ones have q's type.
+  template <bool kFinal>
+  DEVICE void write(RingMemory& shared, int live_rows) const {
+    constexpr int kBytes = kFinal ? 2 : 4, kRowBytes = kHalfDims * kBytes;
+    constexpr int kRowPitch = kRowBytes + 8 * kBytes;  // the padding spreads rows over the banks
+    const unsigned thread = shared.thread(), half = thread / kGroupThreads - 1;
+    const uint32_t rows = shared_address(shared.stages) + half * kRows * kRowPitch;
 #pragma unroll
-    for (int i = 0; i < kHalfDims / 4; ++i)
-      store_shared(own + i % 2 * 8 * kRowPitch + i / 2 * 32,
-                   float2{sums_[2 * i], sums_[2 * i + 1]});
-    __syncwarp();
-    const int first_row = group_thread() / 32 * 16;
-#pragma unroll 2
-    for (int r = 0; r < min(16, live_rows - first_row); ++r) {
-      const RowEnd end = shared.ends[first_row + r];
-      const uint32_t from = room + r * kRowPitch + 16 * lane_id();
-      const float4 sums[2] = {load_shared_four(from), load_shared_four(from + 512)};
-      end.writer.write([&](auto store) {
+    for (int which = 0; which < 2; ++which) {
+      const int r = own_row(which, thread % kGroupThreads);
+      if (!__any_sync(kAllLanes, r < live_rows)) break;
+      const RowEnd end = shared.ends[r];
 #pragma unroll
-        for (int i = 0; i < 2; ++i)
-          store(half * kHalfDims + 128 * i + 4 * lane_id(), scaled(sums[i], end.normaliser));
-      });
+      for (int j = 0; j < kHalfDims / 8; ++j) {
+        const uint32_t to = rows + r * kRowPitch + (8 * j + thread % 4 * 2) * kBytes;
+        const float* sums = sums_ + 4 * j + 2 * which;
+        const float2 pair = {sums[0] * end.normaliser, sums[1] * end.normaliser};
+        if constexpr (kFinal) {
+          store_shared(to, pack<kWide>(pair.x * end.final_factor, pair.y * end.final_factor));
+        } else {
+          store_shared(to, pair);
+        }
+      }
     }
+    __syncwarp();
+    const int first_row = thread % kGroupThreads / 32 * 16, own_byte = thread % 32 * 16;
+#pragma unroll 4
+    for (int r = first_row; r < min(first_row + 16, live_rows); ++r) {
+      char* to = shared.ends[r].out + half * kRowBytes + own_byte;
+      const uint32_t from = rows + r * kRowPitch + own_byte;
+      const float4 first = load_shared_four(from);
+      if constexpr (!kFinal) store_global(to + 512, load_shared_four(from + 512));
+      store_global(to, first);
+    }
+    __syncwarp();
   }
 
  private:
-  static constexpr int kRowPitch = 4 * kHalfDims + 32;
-
   float sums_[kHalfDims / 2] = {};
 };
+
+}  // namespace latent_wgmma

@@ -4,25 +4,22 @@
 // holds the dims that only keys have, if any, and once those are scored the step's weights.
 #pragma once
 
+#include "cuda/fold/tile_weights.cuh"
 #include "cuda/latent_wgmma/layout.cuh"
 #include "cuda/shared/entry.cuh"
 #include "cuda/shared/results.cuh"
 
-constexpr int kValueThreads = 2 * kGroupThreads;
-constexpr int kScorerBarrier = 1, kValueBarrier = 2;
-constexpr bool kWidens = kFp8Dims > 0;
-constexpr int kStages = 3;
-constexpr int kValuePanels = kValueDims / 64, kPanels = kKeyDims / 64;
-constexpr int kLastPanel = kValuePanels * kPanelBytes, kStageBytes = kLastPanel + kPanelBytes;
-static_assert(XSPLIT_THREADS == kGroupThreads + kValueThreads);
+namespace latent_wgmma {
+
+static_assert(kThreads == kGroupThreads + kValueThreads);
 
 // What becomes of a row's sums at the end of a split.
 struct RowEnd {
-  RowWriter writer;
-  float normaliser;
+  char* out;
+  float normaliser, final_factor;
 };
 
-struct Shared {
+struct RingMemory {
   char stages[kStages][kStageBytes];
   // What the scorer's registers do not hold of the queries: the dims that only keys have, and the
   // last 16 of the others.
@@ -33,13 +30,20 @@ struct Shared {
   char query_rest[kRows * 32];
   float rescales[kStages][kRows];
   alignas(8) uint8_t present[kStages][8];  // a bit for each key
-  PhaseBarrier filled[kStages], weighed[kStages], finished, begun;
+  PhaseBarrier filled[kStages], weighed[kStages], ended, finished, begun;
   // The scorer walks the schedule for the whole block.
   Walk<kSparse> walk;
-  bool done;
+  bool busy;  // with the split of `walk`
+
+  uint8_t zero;
+
+  // threadIdx.x, read anew. The assembler would keep all that is made of that number in registers
+  // across the splits, and none are free.
+  DEVICE unsigned thread() const { return threadIdx.x + zero; }
 
   DEVICE void init() {
-    finished.init(XSPLIT_THREADS), begun.init(XSPLIT_THREADS);
+    busy = false, zero = 0;
+    ended.init(kThreads), finished.init(kThreads), begun.init(kThreads);
 #pragma unroll
     for (int i = 0; i < kStages; ++i) filled[i].init(kValueThreads), weighed[i].init(kGroupThreads);
   }
@@ -50,8 +54,9 @@ struct Turn {
   unsigned count = 0;  // modulo 2 * kStages
 
   DEVICE unsigned stage() const { return count - phase() * kStages; }
-  // Through a shuffle, so that wgmma's descriptors are worked out once for the warp.
-  DEVICE uint32_t address(const Shared& shared) const {
+  // The stage's address passes a shuffle, so that wgmma's descriptors are worked out once for the
+  // warp.
+  DEVICE uint32_t address(const RingMemory& shared) const {
     return __shfl_sync(kAllLanes, shared_address(shared.stages[stage()]), 0);
   }
   DEVICE unsigned phase() const { return count >= kStages; }
@@ -59,8 +64,10 @@ struct Turn {
   DEVICE unsigned stage_before() const { return stage() == 0 ? kStages - 1 : stage() - 1; }
 };
 
-DEVICE bool is_spread(const Shared& shared) { return kFolds && shared.walk.split.spread; }
+DEVICE bool is_spread(const RingMemory& shared) { return kFolds && shared.walk.split.spread; }
 
-DEVICE TileWeights* spread_weights(const Args& args, const Shared& shared, int step) {
-  return TileWeights::of(args, shared.walk.split.number + step, blockIdx.x);
+DEVICE fold::TileWeights* spread_weights(const Args& args, const RingMemory& shared, int step) {
+  return fold::TileWeights::of(args, shared.walk.split.number + step, blockIdx.x);
 }
+
+}  // namespace latent_wgmma

@@ -1,14 +1,15 @@
 // The softmax of latent_wgmma/kernel.cu, for the thread's two rows.
 #pragma once
 
-#include "cuda/fold/arithmetic.cuh"
 #include "cuda/latent_wgmma/layout.cuh"
+
+namespace latent_wgmma {
 
 using Scores = float[32];
 
-// Of the thread's own keys.
-DEVICE float2 own_tops(const Scores& scores) {
-  const auto top_of = [&](int which) {
+// The two rows' maxima over the thread's own keys.
+DEVICE float2 own_maxima(const Scores& scores) {
+  const auto max_of = [&](int which) {
     const auto pair = [&](int j) {
       return fmaxf(scores[4 * j + 2 * which], scores[4 * j + 2 * which + 1]);
     };
@@ -17,28 +18,29 @@ DEVICE float2 own_tops(const Scores& scores) {
     };
     return fmaxf(four(0), four(4));
   };
-  return {top_of(0), top_of(1)};
+  return {max_of(0), max_of(1)};
 }
 
-// Of own_row(lane % 2).
-DEVICE float top_of_row(float2 own) {
-  const float top =
+// The maximum of own_row(lane % 2) over all keys of the step.
+DEVICE float max_of_row(float2 own) {
+  const float highest =
       join_neighbours(own, [](float a, float b) { return fmaxf(fmaxf(a, b), kLowest); });
-  return fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
+  return fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 2));
 }
 
-// From a value of own_row(lane % 2).
+// The values of both rows, from each lane's value for own_row(lane % 2).
 DEVICE float2 of_both_rows(float own) {
   const float other = __shfl_xor_sync(kAllLanes, own, 1);
   return lane_id() % 2 ? float2{other, own} : float2{own, other};
 }
 
-// Returns their sums.
-DEVICE float2 store_weights(const Scores& scores, float2 tops, uint32_t panel, unsigned thread) {
+// Returns the sums of the thread's weights, for each row.
+DEVICE float2 store_weights(const Scores& scores, float2 maxima, uint32_t panel, unsigned thread) {
   float sums[2] = {};
   const auto pair = [&](int i) {
-    const float top = i % 2 ? tops.y : tops.x;
-    const float low = weight_of(scores[2 * i], top), high = weight_of(scores[2 * i + 1], top);
+    const float running_max = i % 2 ? maxima.y : maxima.x;
+    const float low = weight_of(scores[2 * i], running_max),
+                high = weight_of(scores[2 * i + 1], running_max);
     sums[i % 2] = i < 2 ? low + high : sums[i % 2] + (low + high);
     return pack<kWide>(low, high);
   };
@@ -49,62 +51,42 @@ DEVICE float2 store_weights(const Scores& scores, float2 tops, uint32_t panel, u
   return {sums[0], sums[1]};
 }
 
-// Both softmaxes take a step in two calls. move_tops() returns the rescale of own_row(lane % 2),
+// A softmax takes a step in two calls. move_maxima() returns the rescale of own_row(lane % 2),
 // and weigh() stores the weights.
 
-// A row's top moves only when a score exceeds it by kSlack, so the output is seldom rescaled.
+// A row's running max moves only when a score exceeds it by kSlack, so the output is seldom
+// rescaled.
 class RunningSoftmax {
  public:
-  DEVICE float move_tops(const Scores& scores, bool) {
-    const float2 own = own_tops(scores);
-    if (!__any_sync(kAllLanes, fmaxf(own.x - tops_.x, own.y - tops_.y) > kSlack)) return 1;
-    const float before = top(), highest = top_of_row(own);
+  DEVICE float move_maxima(const Scores& scores, bool) {
+    const float2 own = own_maxima(scores);
+    if (!__any_sync(kAllLanes, fmaxf(own.x - maxima_.x, own.y - maxima_.y) > kSlack)) return 1;
+    const float before = running_max(), highest = max_of_row(own);
     const float after = highest - before > kSlack ? highest : before;
-    // Nothing has been added under the lowest top, so nothing needs rescaling.
+    // Nothing has been added under the lowest running max, so nothing needs rescaling.
     const float rescale = before == kLowest ? 1 : fast_exp2(before - after);
     const float2 rescales = of_both_rows(rescale);
-    tops_ = of_both_rows(after);
+    maxima_ = of_both_rows(after);
     sums_.x *= rescales.x, sums_.y *= rescales.y;
     return rescale;
   }
 
   DEVICE void weigh(const Scores& scores, uint32_t panel, unsigned thread, auto) {
-    const float2 added = store_weights(scores, tops_, panel, thread);
+    const float2 added = store_weights(scores, maxima_, panel, thread);
     sums_.x += added.x, sums_.y += added.y;
   }
 
-  DEVICE float2 top_and_sum() const { return {top(), sum_of_row(sum_of_neighbours(sums_))}; }
+  DEVICE float2 max_and_sum() const {
+    return {running_max(), sum_of_row(sum_of_neighbours(sums_))};
+  }
 
  private:
   // float16 has less than one power of two left above 2^kWeightExponent.
   static constexpr float kSlack = kWide == Element::kFloat16 ? 0.875f : 6;
 
-  DEVICE float top() const { return lane_id() % 2 ? tops_.y : tops_.x; }
+  DEVICE float running_max() const { return lane_id() % 2 ? maxima_.y : maxima_.x; }
 
-  float2 tops_ = {kLowest, kLowest}, sums_ = {};
+  float2 maxima_ = {kLowest, kLowest}, sums_ = {};
 };
 
-// Each step has a top of its own, so its weights do not depend on the steps before it.
-class FoldingSoftmax {
- public:
-  // A spread step cannot know whether it counts, so it keeps its weights.
-  DEVICE float move_tops(const Scores& scores, bool spread) {
-    const float top = top_of_row(own_tops(scores));
-    step_top_ = spread || fold_.counts(top) ? top : kInfinity;
-    return fold_.move_to(top);
-  }
-
-  // Passes the step's top and sum to `report`.
-  DEVICE void weigh(const Scores& scores, uint32_t panel, unsigned thread, auto report) {
-    const float added =
-        sum_of_neighbours(store_weights(scores, of_both_rows(step_top_), panel, thread));
-    fold_.sum += added;
-    report(float2{step_top_, added});
-  }
-
-  DEVICE float2 top_and_sum() const { return {fold_.top, sum_of_row(fold_.sum)}; }
-
- private:
-  WeightFold fold_;  // of own_row(lane % 2)
-  float step_top_;
-};
+}  // namespace latent_wgmma

@@ -1,16 +1,9 @@
 // Finds the keys of `mla_decode` and `sparse_decode`, and describes their bytes.
 #pragma once
 
+#include "cuda/ptx/streaming.cuh"
+#include "cuda/shared/latent_config.cuh"
 #include "cuda/shared/paging.cuh"
-
-constexpr Format kFormat = Format::XSPLIT_FORMAT;
-constexpr Element kWide = Element::XSPLIT_WIDE;  // of q, and of the dims that are not fp8
-constexpr bool kSparse = XSPLIT_SPARSE;
-constexpr int kKeyDims = XSPLIT_DIMS;
-constexpr int kValueDims = 512;
-// The keys that a block handles at once. Only a folding kernel's tile can be several steps.
-constexpr int kStep = XSPLIT_STEP, kTileSteps = kTile / kStep;
-static_assert(kTileSteps == 1 || (kFolds && !kSparse));
 
 DEVICE int steps_of(const Request& request, const Split& split) {
   if (kTileSteps == 1) return split.tiles();
@@ -18,30 +11,23 @@ DEVICE int steps_of(const Request& request, const Split& split) {
              ceil_div(request.end, kStep) - split.first_tile * kTileSteps);
 }
 
-// float16 weights are 2^15 times their worth. Beside an attention sink they would underflow.
-constexpr int kWeightExponent = kWide == Element::kFloat16 ? 15 : 0;
-
-DEVICE float weight_of(float score, float running_max) {
-  const float excess = score - running_max;
-  return fast_exp2(kWeightExponent ? excess + kWeightExponent : excess);
-}
-
-// The score whose weight_of() is 1.
-DEVICE float unit_score(float running_max) { return running_max - kWeightExponent; }
-
-// A token's record: kFp8Dims bytes, then for "v32" four multipliers, then the 16-bit dims.
-constexpr int kFp8Dims = kRecordOf<kFormat>.coded_dims;
-constexpr int kWideOffset = kRecordOf<kFormat>.tail_offset;
-constexpr int kRecordBytes = kWideOffset + 2 * (kKeyDims - kFp8Dims);
-constexpr int kV4ScaleBytes = kRecordOf<Format::kV4>.scale_bytes;
-static_assert(kFormat == Format::kPlain || (kSparse && kWide == Element::kBfloat16));
-
 // The factor of a "v4" exponent byte. Byte 0, which would be 2^-127, gives 0.
 DEVICE float power_of_two(uint32_t exponent) { return __uint_as_float(exponent << 23); }
 
+// A dense cache is read once. Its keys leave L2 first, so that partial results stay for the merge
+// and are never written to memory. Listed keys are often another row's too.
+template <int kBytes>
+DEVICE void copy_key(uint32_t to, const char* from, bool present) {
+  if constexpr (kSparse) {
+    copy_async<kBytes>(to, from, present);
+  } else {
+    copy_streaming<kBytes>(to, from, present);
+  }
+}
+
 // A step's table entries or slots, in shared memory.
 struct TileEntries {
-  int lows[kStep], highs[kSparse ? kStep : 1];
+  int lows[kStep], highs[kStep];
 };
 
 struct LatentKey {
@@ -67,26 +53,32 @@ class LatentKeys {
 
   // Starts reading the page id or the slot of key `i` of a step.
   DEVICE WideIndex look_up(int step, int i) const {
-    if constexpr (!kSparse) return {table_.look_up(args_, first_key(step) + i), 0};
+    if constexpr (!kSparse) {
+      const int key = first_key(step) + i;
+      return {table_.look_up(args_, key), table_.look_up_high_word(args_, key)};
+    }
     return is_listed(step, i) ? WideIndex::load(entry(step, i), 0, is_int64(step)) : WideIndex{};
-  }
-
-  // Where look_up() will read, if anywhere.
-  DEVICE const char* listed_entry(int step, int i) const {
-    return is_listed(step, i) ? entry(step, i) : nullptr;
   }
 
   // look_up() through shared memory, for the reason that shared/paging.cuh gives.
   DEVICE void copy_entry(int step, int i, TileEntries& to) const {
-    if constexpr (!kSparse) return table_.copy_entry(args_, first_key(step) + i, i, to.lows);
+    if constexpr (!kSparse) {
+      const int key = first_key(step) + i;
+      table_.copy_entry(args_, key, i, to.lows);
+      if (table_.has_high_word(args_, key)) table_.copy_entry(args_, key, i, to.highs, 1);
+      return;
+    }
     if (!is_listed(step, i)) return;
     copy_async<4>(shared_address(to.lows + i), entry(step, i), true);
     if (is_int64(step)) copy_async<4>(shared_address(to.highs + i), entry(step, i) + 4, true);
   }
 
   DEVICE WideIndex copied_entry(int step, int i, const TileEntries& from) const {
-    if constexpr (!kSparse)
-      return {table_.copied_page(args_, first_key(step) + i, i, from.lows), 0};
+    if constexpr (!kSparse) {
+      const int key = first_key(step) + i;
+      return {table_.copied_page(args_, key, i, from.lows),
+              table_.has_high_word(args_, key) ? table_.copied_page(args_, key, i, from.highs) : 0};
+    }
     return is_listed(step, i) ? WideIndex{from.lows[i], is_int64(step) ? from.highs[i] : 0}
                               : WideIndex{};
   }
@@ -94,8 +86,8 @@ class LatentKeys {
   DEVICE LatentKey locate(int step, int i, WideIndex found) const {
     const Args& a = args_;
     if constexpr (!kSparse) {
-      return {locate_key(a, a.k, 2 * a.k_page_stride, 2 * a.k_token_stride, found.low,
-                         first_key(step) + i)};
+      return {locate_key(a, a.k, 2 * a.k_page_stride, 2 * a.k_token_stride,
+                         found.high ? kNoPage : found.low, first_key(step) + i)};
     }
     const bool extra = in_extra(step);
     const unsigned page_size = extra ? a.extra_page_size : a.page_size;
@@ -138,6 +130,5 @@ class LatentKeys {
 
 // How many of a request's keys a row of `mla_decode` sees.
 DEVICE int visible_keys(const Args& args, const Request& request, const Row& row) {
-  const int later_queries = request.first_token + request.q_len - 1 - row.token;
-  return request.end - (args.flags & kCausal ? later_queries : 0);
+  return args.flags & kCausal ? request.position_of(row.token) + 1 : request.end;
 }

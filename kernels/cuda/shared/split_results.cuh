@@ -20,19 +20,6 @@ DEVICE void record_splits(const Args& args, const Schedule<kSparse>& schedule,
     Scratch::places(args)[request.index] = spread ? split.number : -1;
 }
 
-// What a spread tile of latent_mma/kernel.cu leaves for one row.
-struct alignas(32) TileOutput {
-  static constexpr int kDims = 512;
-  float sums[kDims];
-  float2 top_and_sum;
-
-  DEVICE static unsigned rows(const Args& args) { return args.most_q_len * args.q_heads; }
-  DEVICE static TileOutput* of(const Args& args, int place, int row) {
-    return reinterpret_cast<TileOutput*>(args.scratch + args.tile_result_offset) +
-           (place * rows(args) + row);
-  }
-};
-
 // All that a row's result needs but its values, to be found while keys are on their way.
 struct RowOutlet {
   RowPlace place;

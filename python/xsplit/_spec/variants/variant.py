@@ -28,6 +28,15 @@ class Folding:
     finisher_dims: int  # how many dims of each row a block of the finisher holds
 
 
+class Pace(NamedTuple):
+    """The measured times of a block of a split kernel that has its SM to itself."""
+
+    start_us: float  # of a call, but for its tiles and results
+    tile_us: float
+    restart_us: float  # from one split to the next
+    least_rows: int  # with fewer, a shorter kernel is faster on many keys too
+
+
 @dataclass(frozen=True)
 class Variant:
     """One code object: a source file compiled with fixed constants."""
@@ -47,6 +56,7 @@ class Variant:
     # between them. Empty: a family of its own.
     family: str = ""
     folding: Folding | None = None
+    pace: Pace | None = None
     features: tuple[str, ...] = ()  # that it honours; it is never given a call that sets another
 
     def __post_init__(self) -> None:

@@ -6,11 +6,29 @@ from dataclasses import replace
 from ...targets import Target
 from ..features import USUAL_FEATURES
 from ..native_keys import FORMATS, HALVES, LATENT_KEYS
-from ..variant import Folding, KernelKey, Variant
+from ..variant import Folding, KernelKey, Pace, Variant
 from .occupancy import blocks_per_sm
 
+LATENT_MERGE = "latent_merge"
 _TILE_OUTPUT_BYTES, _TILE_WEIGHTS_BYTES = 2080, 9216  # the kernels assert these sizes
 _KEYS_OF_A_SPREAD_ROW = 10  # that take as long as writing one row of a tile's output and reading it
+# By rows, and by whether the cache is packed: `Pace`'s three times, fitted on an H200.
+_TIMES = {
+    (8, False): (3.2, 0.87, 2.0),
+    (16, False): (3.2, 1.06, 2.3),
+    (64, False): (6.5, 1.58, 5.0),
+    (8, True): (1.7, 1.14, 1.4),
+    (16, True): (2.5, 1.31, 1.4),
+    (64, True): (5.5, 2.18, 4.5),
+}
+
+
+def _pace(target: Target, key: KernelKey, rows: int) -> Pace | None:
+    if not target.has_wgmma:
+        return None
+    # Two short blocks take twice the time for a key. But they fold lists, and a tall one cannot.
+    least_rows = 17 if rows == 64 and key.operator == "mla_decode" else rows // 2 + 1
+    return Pace(*_TIMES[rows, key.cache in FORMATS], least_rows)
 
 
 def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
@@ -38,6 +56,7 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
             tile=32,
             gap=2 if packed else 4,
             family=family,
+            pace=_pace(target, key, rows),
         )
     if target.has_wgmma:
         yield Variant(
@@ -52,6 +71,7 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
             rows=64,
             tile=64,
             gap=2,
+            pace=_pace(target, key, 64),
         )
 
 
@@ -86,6 +106,8 @@ def _output_finisher(operator: str) -> Variant:
 def variants(target: Target) -> Iterator[Variant]:
     finishers = {key.operator: _output_finisher(key.operator) for key in LATENT_KEYS}
     yield from finishers.values()
+    # Its rows are heads. It has the constants of the merge, whose arithmetic it shares.
+    yield Variant(LATENT_MERGE, "cuda", "latent_merge/kernel.cu", 128, 5, {"GUESSES": 0}, rows=4)
     for key in LATENT_KEYS:
         for kernel in _latent_kernels(target, key):
             yield kernel
@@ -96,7 +118,7 @@ def variants(target: Target) -> Iterator[Variant]:
             elif key.operator == "mla_decode":
                 name = f"fold_{key.dtype}_weights"
                 finisher = replace(
-                    kernel, name=name, source="fold/weights.cu", threads=640, serves=()
+                    kernel, name=name, source="fold/weights.cu", threads=640, serves=(), pace=None
                 )
                 yield finisher
-                yield _folding(kernel, finisher, _TILE_WEIGHTS_BYTES, spread_cost=3.5, dims=64)
+                yield _folding(kernel, finisher, _TILE_WEIGHTS_BYTES, spread_cost=2, dims=64)

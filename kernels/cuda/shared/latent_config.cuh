@@ -1,0 +1,32 @@
+// The constants of a variant that reads latent keys: the part that its programs' configs share.
+#pragma once
+
+#include "common/softmax.h"
+
+constexpr Format kFormat = Format::XSPLIT_FORMAT;
+constexpr Element kWide = Element::XSPLIT_WIDE;  // of q, and of the dims that are not fp8
+constexpr bool kSparse = XSPLIT_SPARSE;
+constexpr int kKeyDims = XSPLIT_DIMS;
+constexpr int kValueDims = 512;
+// A step is the keys that a block handles at once. Only a folding kernel's tile has several.
+constexpr int kStep = XSPLIT_STEP, kTileSteps = kTile / kStep;
+static_assert(kTileSteps == 1 || (kFolds && !kSparse));
+
+// A token's record: kFp8Dims bytes, then for "v32" four multipliers, then the 16-bit dims.
+constexpr int kFp8Dims = kRecordOf<kFormat>.coded_dims;
+constexpr int kWideOffset = kRecordOf<kFormat>.tail_offset;
+constexpr int kRecordBytes = kWideOffset + 2 * (kKeyDims - kFp8Dims);
+constexpr int kV4ScaleBytes = kRecordOf<Format::kV4>.scale_bytes;
+static_assert(kFormat == Format::kPlain || (kSparse && kWide == Element::kBfloat16));
+
+// The power of two by which weights are scaled, in the exponent: see kFloat16WeightScale.
+constexpr int kWeightExponent = kWide == Element::kFloat16 ? 15 : 0;
+static_assert(kWeightExponent == 0 || 1 << kWeightExponent == kFloat16WeightScale);
+
+DEVICE float weight_of(float score, float running_max) {
+  const float excess = score - running_max;
+  return fast_exp2(kWeightExponent ? excess + kWeightExponent : excess);
+}
+
+// The score whose weight_of() is 1.
+DEVICE float unit_score(float running_max) { return running_max - kWeightExponent; }
