@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from math import gcd
 
 from .._problem.problem import Problem
-from .._problem.shapes import Shape, SparseShape
 from .._spec.targets import Costs
 from .._spec.variants.variant import Folding, Variant
 from .kernels import Kernel, resident_teams, row_tiles
@@ -16,17 +15,14 @@ from .rules import Positional, Schedule, SplitConfig, ceil_div
 from .schedule import most_tiles
 
 _SPREAD_BYTES = 48 << 20  # of scratch, for the results of spread tiles
+_STRIDES_TRIED = 8
+_FINISHED_ROWS = 6  # that an SM finishes in the time that a finisher takes to launch
 
 
 def prefer_folding(kernels: Sequence[Kernel]) -> tuple[Kernel, ...]:
     """The plain kernels, each replaced by the folding one of its height if there is one."""
     folding = {kernel.rows: kernel for kernel in kernels if kernel.folds}
     return tuple(folding.get(kernel.rows, kernel) for kernel in kernels if not kernel.folds)
-
-
-def folded_chunk(shape: Shape, kernel: Kernel) -> int:
-    """A small batch spreads its tiles, so only the balance of a large one limits the chunk."""
-    return 512 if isinstance(shape, SparseShape) else 2048 if kernel.rows <= 16 else 4096
 
 
 def most_spread_tiles(kernel: Kernel) -> int:
@@ -42,12 +38,16 @@ def spread_limit(problem: Problem, kernel: Kernel, schedule: Schedule, costs: Co
     teams = resident_teams(kernel, problem.shape, problem.max_q_len)
     lists = (problem.max_keys, problem.max_extra_keys)
     first_split = sum(ceil_div(min(keys, schedule.chunk_tokens), kernel.tile) for keys in lists)
+    # A finisher takes the requests in turn, with more blocks for each the taller the kernel is.
+    turns = problem.batch / teams * kernel.rows / _FINISHED_ROWS
+    finishing = (1 + turns) * costs.finisher_keys / kernel.tile
 
     def loses(line: int) -> bool:
         # A wide table does not make longer splits likely, but a long line does.
         longest = max(first_split, line / (problem.batch * schedule.max_chunks))
-        cost = costs.finisher_keys / kernel.tile + kernel.spread_cost * line / teams
-        return longest < ceil_div(line, teams) + cost
+        if not problem.lengths_known:
+            longest += line / teams / 2  # among mixed lengths it may begin late in its share
+        return longest < ceil_div(line, teams) + kernel.spread_cost * line / teams + finishing
 
     addressable = problem.batch * most_tiles(problem, kernel.tile)
     room = most_spread_tiles(kernel) // row_tiles(kernel, problem.shape, problem.max_q_len)
@@ -65,6 +65,7 @@ def finisher_grid(
     resident = max(1, finisher.blocks_per_sm * sm_count // across)
     down = problem.batch * split_limit
     if down > resident:
-        # A stride with no factor of the batch deals a long request's splits to many blocks.
-        down = next(n for n in range(resident, 0, -1) if gcd(n, problem.batch) == 1)
+        # A stride with few factors of the batch deals a long request's splits to many blocks.
+        strides = range(resident, max(0, resident - _STRIDES_TRIED), -1)
+        down = max(strides, key=lambda stride: stride * stride / gcd(stride, problem.batch))
     return across, down

@@ -30,9 +30,10 @@ class Assignment(NamedTuple):
     kernel: Kernel
     schedule: Schedule
     q_lens: range
+    teams: int = 0  # of a Balanced schedule, if they are already chosen
 
 
-def _team_tokens(problem: Problem, kernel: Kernel, q_len: int) -> int:
+def team_tokens(problem: Problem, kernel: Kernel, q_len: int) -> int:
     """How many query tokens a team holds. Longer queries are cut into passes of that many."""
     shape = problem.shape
     even = problem.tokens >= _EVEN_QUERIES * problem.batch * problem.max_q_len
@@ -42,7 +43,7 @@ def _team_tokens(problem: Problem, kernel: Kernel, q_len: int) -> int:
     return min(q_len, row_tiles(kernel, shape) * kernel.rows // group_size(shape))
 
 
-def _even_teams(teams: int, batch: int, costs: Costs) -> int:
+def even_teams(teams: int, batch: int, costs: Costs) -> int:
     """Slightly fewer teams, if equal requests then begin where shares begin."""
     fewest = ceil(teams * costs.even_fit)
     if batch == 1:
@@ -68,7 +69,7 @@ def _balanced_teams(
     # More splits than the merge has in flight would cost it a second trip to memory.
     used = min(teams, passes * MOST_SPLITS_AT_ONCE)
     if passes == problem.batch:
-        used = _even_teams(used, passes, costs)
+        used = even_teams(used, passes, costs)
     used = live_teams(schedule, used, passes, passes * tiles, kernel.tile)
     saved: float = tiles - 1
     if problem.lengths_known:
@@ -78,15 +79,15 @@ def _balanced_teams(
 
 def _route(problem: Problem, assigned: Assignment, selects: bool, costs: Costs) -> Route:
     """With `selects` it takes only some of the call's tokens, which needs passes."""
-    (kernel, schedule, q_lens), shape = assigned, problem.shape
-    held = _team_tokens(problem, kernel, q_lens[-1])
+    (kernel, schedule, q_lens, chosen), shape = assigned, problem.shape
+    held = team_tokens(problem, kernel, q_lens[-1])
     cuts = held < q_lens[-1]
     passes = problem.batch + cuts * (problem.tokens // held)
     teams = resident_teams(kernel, shape, held)
     pass_tokens = held if cuts or selects else 0
     route = Route(kernel, schedule, q_lens, row_tiles(kernel, shape, held), teams, pass_tokens)
     if isinstance(schedule, Balanced):
-        if used := _balanced_teams(problem, kernel, schedule, teams, passes, costs):
+        if used := chosen or _balanced_teams(problem, kernel, schedule, teams, passes, costs):
             return route._replace(teams=used, splits=used)
         schedule = UNSPLIT
     tiles = most_tiles(problem, kernel.tile)
@@ -109,8 +110,10 @@ def _fitted_route(
     # Half the rows make a latent tile faster, and an idle GPU has blocks for the other half.
     is_latent = problem.shape.operator != "decode"
     may_shorten = is_latent and (kernel.folds or isinstance(assigned.schedule, Balanced))
-    half_idle = 2 * route.row_tiles * route.teams <= kernel.blocks
-    if may_shorten and kernel.rows == 2 * _SHORT_ROWS and half_idle:
+    # Blocks that a merge follows come to share SMs anyway. Others have one each while that lasts.
+    room = kernel.blocks // (1 if route.splits > 1 or route.spread_limit else kernel.blocks_per_sm)
+    half_idle = 2 * route.row_tiles * route.teams <= room
+    if may_shorten and not assigned.teams and kernel.rows == 2 * _SHORT_ROWS and half_idle:
         for shorter in kernels:
             if (shorter.family, shorter.rows) == (kernel.family, _SHORT_ROWS):
                 return _route(problem, assigned._replace(kernel=shorter), selects, costs)

@@ -11,7 +11,7 @@ from .._spec.formats import HALF_DTYPES
 from .._spec.operators import FEATURES
 from .._spec.targets import CPU, TARGETS, DeviceFacts, Target, target_for
 from .._spec.variants import triton, variants
-from .._spec.variants.variant import Variant
+from .._spec.variants.variant import Pace, Variant
 from .rules import ceil_div
 
 # It shares its arithmetic with the reference, which defines every feature.
@@ -40,6 +40,7 @@ class Kernel:
     blocks_per_sm: int = 1
     spread_bytes: int = 0
     spread_cost: float = field(default=0, compare=False)  # it changes no result
+    pace: Pace | None = None
 
     @classmethod
     def of(cls, variant: Variant, sm_count: int) -> Self:
@@ -53,11 +54,17 @@ class Kernel:
             blocks_per_sm=variant.blocks_per_sm,
             spread_bytes=variant.spread_bytes,
             spread_cost=variant.folding.spread_cost if variant.folding else 0,
+            pace=variant.pace,
         )
 
     @property
     def folds(self) -> bool:
         return self.spread_bytes > 0
+
+    @property
+    def least_rows(self) -> int:
+        """The fewest that it suits. Unless it has been timed, they fill more than half of it."""
+        return self.pace.least_rows if self.pace else self.rows // 2 + 1
 
 
 def target_of(facts: DeviceFacts) -> Target:
@@ -107,8 +114,8 @@ def split_kernels(
 
 
 def _best_fit(kernels: Sequence[Kernel], rows: int) -> Kernel:
-    """The tallest kernel that `rows` fill by more than half."""
-    return next((k for k in reversed(kernels) if 2 * rows > k.rows), kernels[0])
+    """The tallest kernel that suits `rows`."""
+    return next((k for k in reversed(kernels) if rows >= k.least_rows), kernels[0])
 
 
 def choose_kernel(kernels: Sequence[Kernel], shape: Shape, q_len: int) -> Kernel:

@@ -11,6 +11,7 @@ from .._spec.targets import Costs, Target
 from .._spec.variants import triton
 from .._spec.variants.variant import MERGE, Variant
 from .kernels import native_variants
+from .latent_rules import latent_merge
 from .rules import Balanced, Schedule, ceil_div
 
 _COLUMN_DIMS = 4  # a native merge thread holds this many dims of one head
@@ -49,6 +50,9 @@ def native_merge(
         resident = max(1, variant.blocks_per_sm * sm_count // across)
         if resident >= tokens:
             break
+    else:
+        if ways == 1 and (wide := latent_merge(shape, tokens, target, sm_count)):
+            return wide
     return variant, (across, min(tokens, resident))
 
 

@@ -24,6 +24,7 @@ from . import stored
 from .choices import BACKENDS, chunk_rule
 from .grid import Assignment, lay_out
 from .kernels import Kernel, choose_kernel, resident_teams, row_tiles, split_kernels, target_of
+from .latent_grid import fastest
 from .layout import Layout
 from .policies import POLICIES, Band, bands_for, kernels_for, schedule_for
 from .rules import ChunkRule, Schedule
@@ -231,6 +232,7 @@ def _assignments(plan: Plan, problem: Problem) -> list[Assignment]:
 
 
 def layout_for(plan: Plan, problem: Problem) -> Layout:
-    assignments, costs = _assignments(plan, problem), target_of(plan.device).costs
+    costs = target_of(plan.device).costs
+    assignments = [fastest(problem, plan.kernels, a, costs) for a in _assignments(plan, problem)]
     fills_unowned = plan.backend in ("cuda", "torch")
     return lay_out(problem, plan.kernels, assignments, plan.schedule, costs, fills_unowned)

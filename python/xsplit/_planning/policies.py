@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from .._problem.checks.scalars import MAX_SPLITS
 from .._problem.shapes import MlaShape, Shape, SparseShape, group_size
-from .folding import folded_chunk, prefer_folding
+from .folding import prefer_folding
 from .kernels import Kernel, choose_kernel, family_of, resident_teams
+from .latent_rules import latent_chunk, lone_chunks
 from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 
 POLICIES = ("tuned", "pin", "per_token")
@@ -33,8 +34,8 @@ def kernels_for(
 
 def _chunk(policy: str, shape: Shape, kernel: Kernel, q_len: int) -> int:
     """A fixed chunk is paid for in full batches too, so it must dwarf its partial result."""
-    if kernel.folds:
-        return folded_chunk(shape, kernel)
+    if kernel.folds or kernel.pace:
+        return latent_chunk(shape, kernel, q_len)
     costly = isinstance(shape, MlaShape) or group_size(shape) * q_len > _MANY_ROWS
     least = 512 if policy == "pin" and costly else 128
     return 1 << (max(least, 4 * _keys_per_partial(shape, q_len)) - 1).bit_length()
@@ -61,8 +62,14 @@ def schedule_for(policy: str, shape: Shape, kernels: Sequence[Kernel], q_len: in
     most = max(8, _SCRATCH_PER_TOKEN // (shape.q_heads * shape.value_dim * 4))
     # Index lists are often padded, so their width must not move a split even under "pin".
     if isinstance(shape, SparseShape):
-        level_chunks = min(4 if kernel.folds else 2, max(1, most // 16))
+        level_chunks = 4 if kernel.folds or kernel.pace else min(2, max(1, most // 16))
         return Positional(chunk, level_chunks, 8 * level_chunks)
+    if kernel.folds:
+        # Spreading has room for a short line only, so a long request must fill the GPU by itself.
+        wanted = lone_chunks(teams)
+        if policy == "per_token":
+            return _positional(chunk, wanted, 8 * wanted)
+        most = max(most, wanted)
     if policy == "per_token":
         return _positional(chunk, teams // 2, most)
     return SplitConfig(chunk, min(teams, most, MAX_SPLITS))

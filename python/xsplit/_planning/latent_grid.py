@@ -1,0 +1,119 @@
+"""Picks the kernel and the teams of a "tuned" latent call, by the time that each would take.
+
+A tall kernel is fastest on many keys. But it starts slowly, and each of its blocks leaves 128 KB
+to merge, so few keys end sooner on several short ones. It applies to kernels that have a `Pace`.
+"""
+
+from collections.abc import Sequence
+from math import inf, sqrt
+from typing import NamedTuple, Self
+
+from .._problem.problem import Problem
+from .._problem.shapes import group_size
+from .._spec.targets import Costs
+from .._spec.variants.variant import Pace
+from .grid import Assignment, even_teams, team_tokens
+from .kernels import Kernel, resident_teams, row_tiles
+from .merge import MOST_SPLITS_AT_ONCE
+from .rules import UNSPLIT, Balanced, Schedule, ceil_div
+from .schedule import most_tiles
+
+# Fitted with the paces, on an H200.
+_BYTES_PER_US = 3.9e6
+_WRITE_US = 0.037  # for a block to write one row
+_MERGE_US = 2.6
+_MERGE_ROW_US = 0.00075  # for each row of a partial result
+_SHARED_SM_PACE = 0.8  # of each block's time, where several take turns on an SM
+_UNEVEN_FILL = 3  # a batch of mixed lengths has about one in this many of its table's tiles
+_MOST_UNSPLIT_LOSS = 1.5  # that one request which fills the table may cause among short ones
+
+
+class _Work(NamedTuple):
+    """A call, as one kernel would take it."""
+
+    kernel: Kernel
+    pace: Pace
+    passes: int
+    row_tiles: int
+    rows: int  # that a block holds
+    tiles: int  # of the longest request
+    tile_bytes: int
+
+    @classmethod
+    def of(cls, problem: Problem, kernel: Kernel, pace: Pace, held: int) -> Self:
+        """A team holds `held` query tokens."""
+        shape = problem.shape
+        passes = max(problem.batch, ceil_div(problem.tokens, held))
+        across = row_tiles(kernel, shape, held)
+        rows, tiles = ceil_div(group_size(shape) * held, across), most_tiles(problem, kernel.tile)
+        return cls(kernel, pace, passes, across, rows, tiles, kernel.tile * shape.key_bytes)
+
+    def us(self, teams: int, line: int) -> float:
+        """With `line` tiles in all. No `teams` means one for each request, and no merge."""
+        kernel, pace, passes = self.kernel, self.pace, self.passes
+        equal = line == passes * self.tiles
+        write, merge = _WRITE_US * self.rows, 0.0
+        on_sm = ceil_div((teams or passes) * self.row_tiles * kernel.blocks_per_sm, kernel.blocks)
+        if teams and 2 * teams * self.row_tiles * kernel.blocks_per_sm > kernel.blocks:
+            on_sm = kernel.blocks_per_sm  # blocks that launch behind a merge go wherever they fit
+        turns = on_sm * _SHARED_SM_PACE if min(on_sm, kernel.blocks_per_sm) > 1 else on_sm
+        if teams:
+            cuts_unevenly = not equal or bool(self.tiles > 1 and teams % passes and passes % teams)
+            splits = ceil_div(passes, teams) + cuts_unevenly
+            busy = ceil_div(line, teams) * pace.tile_us + (splits - 1) * (pace.restart_us + write)
+            busy = turns * (busy + write)
+            partials = teams + min(teams, passes) if cuts_unevenly else teams * (teams > passes)
+            merge = _MERGE_US + _MERGE_ROW_US * partials * self.row_tiles * self.rows
+        else:
+            restarts = (ceil_div(on_sm, kernel.blocks_per_sm) - 1) * pace.restart_us
+            mean = turns * (line / passes * pace.tile_us + write) + restarts
+            busy = max(mean, self.tiles * pace.tile_us + write)
+        return pace.start_us + max(busy, line * self.tile_bytes / _BYTES_PER_US + write) + merge
+
+
+def _team_counts(work: _Work, resident: int, known: bool, costs: Costs) -> list[int]:
+    """Fewer teams than the GPU holds leave less to merge, and may begin where requests do."""
+    passes = work.passes
+    most = min(resident, passes * min(work.tiles, MOST_SPLITS_AT_ONCE))
+    counts = {even_teams(most, passes, costs), most // passes * passes}
+    counts |= {most // 2 // passes * passes, most if known else 0}
+    split = sorted(teams for teams in counts if teams > 1)
+    one_long = work.tiles + passes - 1
+    if split and not known and work.us(0, one_long) > _MOST_UNSPLIT_LOSS * work.us(most, one_long):
+        return split
+    return [0, *split]
+
+
+def _schedule(work: _Work, teams: int, known: bool) -> Schedule:
+    """Requests may be shorter than their table, and a split must still repay its partial result."""
+    repaid_by_a_tile = known or _WRITE_US * work.rows <= work.pace.tile_us
+    return Balanced(work.kernel.tile * (1 if repaid_by_a_tile else 2)) if teams else UNSPLIT
+
+
+def fastest(
+    problem: Problem, kernels: Sequence[Kernel], assigned: Assignment, costs: Costs
+) -> Assignment:
+    """Where lengths are unknown, it must suit both a full table and one of mixed lengths."""
+    if not (assigned.kernel.pace and isinstance(assigned.schedule, Balanced)):
+        return assigned
+    shape, q_len, known = problem.shape, assigned.q_lens[-1], problem.lengths_known
+    holding = (kernel.rows for kernel in kernels if kernel.rows >= group_size(shape) * q_len)
+    tallest = next(holding, kernels[-1].rows)
+    best, least_us = assigned, inf
+    for kernel in reversed(kernels):
+        if not kernel.pace or kernel.rows > tallest:
+            continue
+        held = team_tokens(problem, kernel, q_len)
+        work = _Work.of(problem, kernel, kernel.pace, held)
+        full = work.passes * work.tiles
+        mixed = full if known else work.tiles + (full - work.tiles) // _UNEVEN_FILL
+        if kernel.pace.tile_us * mixed * work.row_tiles / kernel.blocks > least_us:
+            continue
+        for teams in _team_counts(work, resident_teams(kernel, shape, held), known, costs):
+            us = work.us(teams, full)
+            if mixed < full:
+                us = sqrt(us * work.us(teams, mixed))
+            if us < least_us:
+                schedule = _schedule(work, teams, known)
+                best, least_us = Assignment(kernel, schedule, assigned.q_lens, teams), us
+    return best

@@ -1,0 +1,44 @@
+"""The fixed chunks and the merge of the latent kernels that have a `Pace`."""
+
+from math import ceil
+
+from .._problem.shapes import Shape, SparseShape
+from .._spec.targets import Target
+from .._spec.variants.cuda.latent import LATENT_MERGE
+from .._spec.variants.variant import Variant
+from .kernels import Kernel, native_variants, row_tiles
+from .rules import ceil_div
+
+_TALL_ROWS = 64
+_TALL_LIST_CHUNK = (
+    704  # the tall kernel cannot spread lists; this cuts the usual 2048 keys in three
+)
+# A lone request then takes under twice the time that all the teams would. More chunks would make a
+# large batch run in more rounds.
+_LONE_SHARE = 0.6
+_MERGE_PARTS = 4  # into which latent_merge/kernel.cu divides a token with many splits
+
+
+def latent_chunk(shape: Shape, kernel: Kernel, q_len: int) -> int:
+    """Each chunk costs a restart and a partial result, but a small batch waits for its longest."""
+    if isinstance(shape, SparseShape):
+        return _TALL_LIST_CHUNK if kernel.rows == _TALL_ROWS else 512
+    # Fewer teams need fewer chunks to be busy, and the short kernels spread at less cost.
+    return 1024 if kernel.rows == _TALL_ROWS and row_tiles(kernel, shape, q_len) == 1 else 2048
+
+
+def lone_chunks(teams: int) -> int:
+    """How many chunks of one length a dense request should have at most."""
+    return ceil(_LONE_SHARE * teams)
+
+
+def latent_merge(
+    shape: Shape, tokens: int, target: Target, sm_count: int
+) -> tuple[Variant, tuple[int, int]] | None:
+    """It stands in for a merge of one way whose blocks the device does not hold at once."""
+    variant = native_variants(target).get(LATENT_MERGE)
+    if not variant or shape.operator == "decode":
+        return None
+    across = ceil_div(shape.q_heads, variant.rows)
+    resident = max(1, variant.blocks_per_sm * sm_count // across)
+    return variant, (across, min(_MERGE_PARTS * tokens, resident))

@@ -1,0 +1,101 @@
+"""The kernels, teams and chunks that the latent operators get on Hopper."""
+
+from itertools import product
+
+import pytest
+import torch
+
+import xsplit
+from xsplit._planning.choices import Options
+from xsplit._planning.explain import explain
+from xsplit._planning.folding import finisher_grid
+from xsplit._planning.kernels import native_variants, split_kernels, target_of
+from xsplit._planning.plan import layout_for, make_plan
+from xsplit._planning.schedule import Extent, Queries
+from xsplit._planning.stored import Choices
+from xsplit._problem.problem import Problem
+from xsplit._spec.targets import NAMED_DEVICES
+
+H100 = NAMED_DEVICES["H100"]
+TUNED, PIN = Options("tuned", None, None), Options("pin", None, None)
+
+
+def mla(heads):
+    return xsplit.MlaShape(heads, torch.bfloat16)
+
+
+def laid_out(shape, policy, batch, keys, q_len=1):
+    choices = Choices(shape, H100, "cuda", policy, None, batch * q_len, keys)
+    plan = make_plan(choices, split_kernels("cuda", H100, shape))
+    known = isinstance(shape, xsplit.SparseShape)
+    problem = Problem(
+        shape, torch.device("cpu"), batch, batch * q_len, q_len, keys, lengths_known=known
+    )
+    return plan, problem, layout_for(plan, problem)
+
+
+def route(*arguments, **options):
+    return laid_out(*arguments, **options)[2].tallest
+
+
+def busiest_teams_keys(shape, policy, keys):
+    _, problem, layout = laid_out(shape, policy, 1, keys)
+    (only,) = layout.passes(problem, [Queries(range(1), Extent(0, keys))])
+    assert not only.spread_tiles
+    tiles = [0] * only.route.teams
+    for split in only.splits:
+        tiles[split.team] += len(split.tiles)
+    return max(tiles) * only.route.kernel.tile
+
+
+@pytest.mark.parametrize("policy", ["tuned", "pin"])
+@pytest.mark.parametrize(("heads", "q_len"), [(17, 1), (32, 1), (16, 2), (8, 3), (16, 4)])
+def test_more_than_16_rows_read_many_keys_once(policy, heads, q_len):
+    assert route(mla(heads), policy, 20, 8192, q_len).row_tiles == 1
+
+
+@pytest.mark.parametrize("shape", [mla(64), xsplit.SparseShape(128, "v32")])
+def test_few_keys_go_to_short_kernels_and_many_to_the_tall_one(shape):
+    few, many = (route(shape, "tuned", batch, 1024) for batch in (1, 100))
+    assert few.kernel.rows <= 16 and few.splits > 1
+    assert many.kernel.rows == 64
+
+
+@pytest.mark.parametrize("batch", [80, 132, 528, 1056])
+def test_only_a_narrow_table_stops_the_splitting(batch):
+    assert route(mla(64), "tuned", batch, 256).splits == 1
+    assert route(mla(64), "tuned", batch, 2**17).splits > 1
+
+
+@pytest.mark.parametrize("policy", ["pin", "per_token"])
+@pytest.mark.parametrize(("heads", "keys"), list(product((16, 64, 128), (10**6, 2**20))))
+def test_a_lone_long_request_keeps_most_teams_busy(policy, heads, keys):
+    fixed, balanced = (busiest_teams_keys(mla(heads), p, keys) for p in (policy, "tuned"))
+    assert fixed <= 1.9 * balanced
+
+
+def test_many_short_requests_are_not_spread():
+    assert not explain(H100, mla(64), PIN, [40] * 190, max_keys=512).spread_tiles
+    assert explain(H100, mla(64), PIN, [512] * 4, max_keys=512).spread_tiles
+
+
+@pytest.mark.parametrize("batch", [6, 12, 48, 60])
+def test_a_finisher_fills_the_gpu_whatever_the_batch(batch):
+    _, problem, layout = laid_out(mla(128), "pin", batch, 4096, q_len=2)
+    variants = native_variants(target_of(H100))
+    folding = variants[layout.tallest.kernel.name].folding
+    across, down = finisher_grid(problem, folding, variants[folding.finisher], 2, H100.sm_count)
+    assert across * down >= 0.7 * H100.sm_count
+
+
+def test_many_latent_rows_take_their_own_merge():
+    few, many = (explain(H100, mla(64), TUNED, [2000] * batch).launch for batch in (4, 40))
+    assert [launch.steps[-1].kernel for launch in (few, many)] == ["merge_small", "latent_merge"]
+
+
+@pytest.mark.parametrize("policy", ["tuned", "pin", "per_token"])
+@pytest.mark.parametrize("heads", [8, 20, 128])
+def test_every_choice_fits_the_plans_scratch(policy, heads):
+    for batch, keys, q_len in product((1, 5, 70, 400), (100, 3000, 2**17), (1, 4)):
+        plan, _, layout = laid_out(mla(heads), policy, batch, keys, q_len)
+        assert layout.scratch.size <= plan.scratch_bytes
