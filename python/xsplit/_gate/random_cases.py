@@ -88,6 +88,9 @@ def _sparse() -> Named:
         yield f"fnuz-main-{name}", replace(base, fp8=("e4m3fnuz", "e4m3fn"))
         yield f"unaligned-{name}", replace(base, aligned=False, pages=(7, 1))
         yield f"many-rows-{name}", Sparse(_MANY * 2, None, heads, format)
+    for format in ("v4", "v32", "plain"):
+        # Enough keys for "tuned" to cut them on the tallest kernel.
+        yield f"long-lists-{format}", Sparse((2000, 0, 1300, 2048, 70, 900), None, 100, format)
     yield "unaligned-plain", Sparse((100,), None, 24, "plain", aligned=False)
     yield "odd-heads", Sparse((300, 64), (5, 5), 100)
 

@@ -10,6 +10,7 @@ from .._problem.shapes import group_size
 from .._spec.targets import Costs
 from .folding import spread_limit
 from .kernels import Kernel, resident_teams, row_tiles
+from .latent_rules import halving_pays
 from .layout import Layout, Route
 from .merge import MOST_SPLITS_AT_ONCE, invariant_merge_ways, merge_ways
 from .rules import UNSPLIT, Balanced, Schedule, ceil_div
@@ -107,13 +108,9 @@ def _fitted_route(
 ) -> Route:
     """On the assigned kernel, or on a shorter one of `kernels` that gives the same bits."""
     route, kernel = _route(problem, assigned, selects, costs), assigned.kernel
-    # Half the rows make a latent tile faster, and an idle GPU has blocks for the other half.
     is_latent = problem.shape.operator != "decode"
-    may_shorten = is_latent and (kernel.folds or isinstance(assigned.schedule, Balanced))
-    # Blocks that a merge follows come to share SMs anyway. Others have one each while that lasts.
-    room = kernel.blocks // (1 if route.splits > 1 or route.spread_limit else kernel.blocks_per_sm)
-    half_idle = 2 * route.row_tiles * route.teams <= room
-    if may_shorten and not assigned.teams and kernel.rows == 2 * _SHORT_ROWS and half_idle:
+    is_free = kernel.folds or (isinstance(assigned.schedule, Balanced) and not assigned.teams)
+    if is_latent and is_free and kernel.rows == 2 * _SHORT_ROWS and halving_pays(route):
         for shorter in kernels:
             if (shorter.family, shorter.rows) == (kernel.family, _SHORT_ROWS):
                 return _route(problem, assigned._replace(kernel=shorter), selects, costs)

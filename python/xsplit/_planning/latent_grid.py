@@ -22,7 +22,9 @@ from .schedule import most_tiles
 _BYTES_PER_US = 3.9e6
 _WRITE_US = 0.037  # for a block to write one row
 _MERGE_US = 2.6
-_MERGE_ROW_US = 0.00075  # for each row of a partial result
+# For each row of a partial result. A merge finds those of evenly cut requests sooner.
+_MERGE_ROW_US, _EVEN_MERGE_ROW_US = 0.00075, 0.0005
+_PASSES_US = 2.0  # that a schedule which cuts queries takes longer, with its merge
 _SHARED_SM_PACE = 0.8  # of each block's time, where several take turns on an SM
 _UNEVEN_FILL = 3  # a batch of mixed lengths has about one in this many of its table's tiles
 _MOST_UNSPLIT_LOSS = 1.5  # that one request which fills the table may cause among short ones
@@ -62,8 +64,9 @@ class _Work(NamedTuple):
             splits = ceil_div(passes, teams) + cuts_unevenly
             busy = ceil_div(line, teams) * pace.tile_us + (splits - 1) * (pace.restart_us + write)
             busy = turns * (busy + write)
-            partials = teams + min(teams, passes) if cuts_unevenly else teams * (teams > passes)
-            merge = _MERGE_US + _MERGE_ROW_US * partials * self.row_tiles * self.rows
+            uneven_us = _MERGE_ROW_US * (teams + min(teams, passes))
+            row_us = uneven_us if cuts_unevenly else _EVEN_MERGE_ROW_US * teams * (teams > passes)
+            merge = _MERGE_US + row_us * self.row_tiles * self.rows
         else:
             restarts = (ceil_div(on_sm, kernel.blocks_per_sm) - 1) * pace.restart_us
             mean = turns * (line / passes * pace.tile_us + write) + restarts
@@ -76,7 +79,7 @@ def _team_counts(work: _Work, resident: int, known: bool, costs: Costs) -> list[
     passes = work.passes
     most = min(resident, passes * min(work.tiles, MOST_SPLITS_AT_ONCE))
     counts = {even_teams(most, passes, costs), most // passes * passes}
-    counts |= {most // 2 // passes * passes, most if known else 0}
+    counts |= {even_teams(max(1, most // 2 // passes * passes), passes, costs), most * known}
     split = sorted(teams for teams in counts if teams > 1)
     one_long = work.tiles + passes - 1
     if split and not known and work.us(0, one_long) > _MOST_UNSPLIT_LOSS * work.us(most, one_long):
@@ -113,6 +116,8 @@ def fastest(
             us = work.us(teams, full)
             if mixed < full:
                 us = sqrt(us * work.us(teams, mixed))
+            if held < q_len:
+                us += _PASSES_US
             if us < least_us:
                 schedule = _schedule(work, teams, known)
                 best, least_us = Assignment(kernel, schedule, assigned.q_lens, teams), us

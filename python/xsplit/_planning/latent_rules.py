@@ -1,4 +1,4 @@
-"""The fixed chunks and the merge of the latent kernels that have a `Pace`."""
+"""The rules of the native latent kernels: their fixed chunks, short blocks and merge."""
 
 from math import ceil
 
@@ -7,6 +7,7 @@ from .._spec.targets import Target
 from .._spec.variants.cuda.latent import LATENT_MERGE
 from .._spec.variants.variant import Variant
 from .kernels import Kernel, native_variants, row_tiles
+from .layout import Route
 from .rules import ceil_div
 
 _TALL_ROWS = 64
@@ -30,6 +31,17 @@ def latent_chunk(shape: Shape, kernel: Kernel, q_len: int) -> int:
 def lone_chunks(teams: int) -> int:
     """How many chunks of one length a dense request should have at most."""
     return ceil(_LONE_SHARE * teams)
+
+
+def halving_pays(route: Route) -> bool:
+    """Half the rows make a tile faster, unless twice the blocks then begin to share SMs."""
+    kernel, blocks = route.kernel, route.row_tiles * route.teams
+    if route.spread_limit or kernel.blocks_per_sm == 1:
+        return 2 * blocks <= kernel.blocks
+    sms = kernel.blocks // kernel.blocks_per_sm
+    # Behind a merge, blocks go wherever they fit, and share SMs once they could fill half of them.
+    apart = sms // 2 if route.splits > 1 else sms
+    return 2 * blocks <= apart or (blocks > apart and 2 * blocks <= kernel.blocks)
 
 
 def latent_merge(
