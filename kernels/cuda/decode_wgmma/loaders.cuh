@@ -14,23 +14,32 @@ namespace decode_wgmma {
 DEVICE void find_splits(const Args& args, Shared& shared) {
   JobRing::Turn job_turn;
   PageRing::Turn page_turn;
+  bool rings_ready = false;
+  const auto wait_for_rings = [&] {
+    if (!rings_ready) sync_threads(kRingsReadyForFinder, kThreads);
+    rings_ready = true;
+  };
   for_each_split<false>(args, [&](auto& schedule, auto& request, auto& split, auto& rows) {
     const PageTable table(args, request, split);
+    wait_for_rings();
     Job& job = shared.jobs.reserve(job_turn);
     if (lane_id() == 0) job = {request, split, rows, table, rows.live_rows(args, request)};
     shared.jobs.publish(job_turn);
 #pragma unroll 1
     for (int step = 0; step < split.main_tiles; ++step) {
-      int* pages = shared.pages.reserve(page_turn);
+      PageIds& ids = shared.pages.reserve(page_turn);
 #pragma unroll
       for (int run = 0; run < kTile; run += kLanes) {
-        const int key = run + lane_id();
-        table.copy_entry(args, (split.first_tile + step) * kTile + key, 0, pages + key);
+        const int key = run + lane_id(), position = (split.first_tile + step) * kTile + key;
+        table.copy_entry(args, position, 0, ids.low_words + key);
+        if (table.has_high_word(args, position))
+          table.copy_entry(args, position, 0, ids.high_words + key, 1);
       }
       shared.pages.publish_copies(page_turn);
     }
     record_splits(args, schedule, request, split);
   });
+  wait_for_rings();
   Job& end = shared.jobs.reserve(job_turn);
   if (lane_id() == 0) end.live_rows = 0;
   shared.jobs.publish(job_turn);
@@ -63,10 +72,28 @@ DEVICE void copy_run(Panels<kCount, kRowBytes>& to, int first_row, Source own, b
   }
 }
 
+// The same for 32 rows that are all present, and `stride` apart within each eight. It needs no
+// shuffles, which compete for shared memory where that is the limit, as with an fp8 cache.
+template <int kCount, int kRowBytes>
+DEVICE void copy_even_run(Panels<kCount, kRowBytes>& to, int first_row, const char* own,
+                          uint64_t stride) {
+  constexpr int kPitch = Panels<kCount, kRowBytes>::kPitch, kRowLanes = kPitch / 16;
+  const unsigned chunk = lane_id() % kRowLanes;
+  const auto start = to.at(first_row + lane_id() - chunk, chunk);
+  const char* from = own - chunk * (stride - 16);
+#pragma unroll
+  for (int step = 0; step < kRowLanes; ++step, from = opaque(from + stride)) {
+#pragma unroll
+    for (int byte = 0; byte < kRowBytes; byte += kPitch)
+      copy_async<16>(to.along(start.down(step), byte), from + byte, true);
+  }
+}
+
 // Brings each split's queries, and all else that its rows need.
 DEVICE void load_rows(const Args& args, Shared& shared) {
   QueryRing::Turn query_turn;
   FactRing::Turn fact_turn;
+  OutletRing::Turn outlet_turn;
   for_each_job(shared, [&](const Job& job) {
     const Request request = job.request;
     const RowTile tile = job.rows;
@@ -86,20 +113,30 @@ DEVICE void load_rows(const Args& args, Shared& shared) {
     RowFacts& facts = shared.facts.reserve(fact_turn);
 #pragma unroll 1
     for (int r = lane_id(); r < rows; r += kLanes) {
-      const Row row = row_of(r);
-      const RowOptions options = RowOptions::load(args, request, row);
+      const RowOptions options = RowOptions::load(args, request, row_of(r));
       facts.options[r] = options;
       facts.spans[r] = {args, request, options};
-      facts.outlets[r] = {args, job.split, row, tile.kv_head};
     }
     if (lane_id() == 0) facts.scale = args.scale * k_scale * kLog2e;
     shared.facts.publish(fact_turn);
+
+    // Last, since the first tile need not wait for these.
+    RowOutlet* outlets = shared.outlets.reserve(outlet_turn);
+#pragma unroll 1
+    for (int r = lane_id(); r < live_rows; r += kLanes)
+      outlets[r] = {args, job.split, row_of(r), tile.kv_head};
+    shared.outlets.publish(outlet_turn);
   });
 }
 
 // Copies one part of every tile's keys and values. A key that is not read becomes zeros.
 DEVICE void copy_tiles(const Args& args, Shared& shared, int part) {
   const int first_key = part * kCopyKeys, key = first_key + lane_id() % kCopyKeys;
+  const uint64_t k_stride = args.k_token_stride * kElementBytes,
+                 v_stride = args.v_token_stride * kElementBytes;
+  const bool unaligned = args.flags & kUnaligned;
+  const bool even =
+      kCopyKeys == kLanes && !unaligned && (args.page_size % 8 == 0 || !args.block_table);
   PageRing::Turn page_turn;
   CopiedTiles::Turn turn;
   for_each_job(shared, [&](const Job& job) {
@@ -109,16 +146,25 @@ DEVICE void copy_tiles(const Args& args, Shared& shared, int part) {
     int position = job.split.first_tile * kTile + key;
 #pragma unroll 1
     for (int left = job.split.main_tiles; left > 0; --left, position += kTile) {
-      int page = table.copied_page(args, position, 0, shared.pages.take(page_turn) + key);
+      const PageIds& ids = shared.pages.take(page_turn);
+      int page = table.copied_page(args, position, 0, ids.low_words + key);
+      if (table.has_high_word(args, position) &&
+          table.copied_page(args, position, 0, ids.high_words + key))
+        page = kNoPage;
       if (args.draft_mask && is_unused_draft(args, job.request, position)) page = kNoPage;
-      const Source k = locate_key(args, keys, args.k_page_stride * kElementBytes,
-                                  args.k_token_stride * kElementBytes, page, position);
-      const Source v = locate_key(args, values, args.v_page_stride * kElementBytes,
-                                  args.v_token_stride * kElementBytes, page, position);
+      const Source k =
+          locate_key(args, keys, args.k_page_stride * kElementBytes, k_stride, page, position);
+      const Source v =
+          locate_key(args, values, args.v_page_stride * kElementBytes, v_stride, page, position);
+      const uint32_t present = __ballot_sync(kAllLanes, k.present);
       auto& stage = shared.tiles.copied.reserve(turn);
-      copy_run<kCopyKeys>(stage.keys, first_key, k, args.flags & kUnaligned);
-      copy_run<kCopyKeys>(stage.values, first_key, v, args.flags & kUnaligned);
-      const CopyBits present = __ballot_sync(kAllLanes, k.present);
+      if (even && present == kAllLanes) {
+        copy_even_run(stage.keys, first_key, k.bytes, k_stride);
+        copy_even_run(stage.values, first_key, v.bytes, v_stride);
+      } else {
+        copy_run<kCopyKeys>(stage.keys, first_key, k, unaligned);
+        copy_run<kCopyKeys>(stage.values, first_key, v, unaligned);
+      }
       if (lane_id() == 0) shared.present[page_turn.slot].of_warp[part] = present;
       shared.tiles.copied.publish_copies(turn);
       shared.pages.release(page_turn);

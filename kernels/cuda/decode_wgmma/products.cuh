@@ -5,19 +5,16 @@
 
 namespace decode_wgmma {
 
-// The first of two named barriers, one for each warpgroup of rows.
-constexpr int kQueryBarrier = 1, kBatonBarrier = 3;
-
 // Makes two warpgroups take the tensor cores in turn, so that one's softmax overlaps the other's
 // products. Left alone they keep in step, and both wait for the same unit.
 class Baton {
  public:
-  DEVICE Baton(int warp, int live_rows)
-      : group_(warp / kGroupWarps), is_shared_(kRowGroups > 1 && live_rows > kGroupRows) {}
+  DEVICE Baton(int group, int live_rows)
+      : group_(group), is_shared_(kRows > kGroupRows && live_rows > kGroupRows) {}
 
   // Once, before the block's first split: the first warpgroup begins.
-  DEVICE static void deal(int warp) {
-    if (warp >= kGroupWarps) Baton(warp, kRows).pass();
+  DEVICE static void deal(int group) {
+    if (group == 1) Baton(group, kRows).pass();
   }
 
   DEVICE void take() const {
@@ -35,7 +32,7 @@ class Baton {
 
 class Queries {
  public:
-  // `warp` counts the block's warps of 16 rows.
+  // Of the block's rows from 16 * warp on.
   DEVICE Queries(Shared& shared, QueryRing::Turn& turn, int warp) {
     const QueryPanels& panels = shared.queries.take(turn);
     const auto start = panels.at(16 * warp + lane_id() % 16, lane_id() / 16);
@@ -52,14 +49,14 @@ class Queries {
   }
 
   // Brings the rows into the products' type, and returns the factors that undo any scaling.
-  DEVICE float2 convert(const Args& args, int warp) {
+  DEVICE float2 convert(const Args& args, int group) {
     if constexpr (!kFp8) return {1, 1};
     const float2 factors = {rows_[0].rescale_to_float16(args), rows_[1].rescale_to_float16(args)};
     if constexpr (!kHoldsQueries) {
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) store_matrices(QueryPanels::along(start_, 32 * i), step(i));
       fence_for_wgmma();
-      sync_threads(kQueryBarrier + warp / kGroupWarps, kGroupThreads);
+      sync_threads(kQueryBarrier + group, kGroupThreads);
     }
     return factors;
   }
@@ -118,6 +115,33 @@ class Output {
   }
 
   DEVICE void finish_adding() { finish_wgmma(sums_); }
+
+  // Makes the second row the first.
+  DEVICE void swap_rows(bool swaps) {
+#pragma unroll
+    for (int i = 0; i < kValueDims / 2; ++i) {
+      if (which_row(i) == 0) swap_if(swaps, sums_[i], sums_[i + 2]);
+    }
+  }
+
+  DEVICE void give_second_row(Handover& to, int thread) const {
+#pragma unroll
+    for (int i = 0; i < kValueDims / 16; ++i) {
+      const float* own = sums_ + 8 * i + 2;
+      to.outputs[i][thread] = {own[0], own[1], own[4], own[5]};
+    }
+  }
+
+  // `factors` are those of the thread's own sums and of the other's.
+  DEVICE void join_first_row(const Handover& from, int thread, float2 factors) {
+    const auto join = [=](float& own, float other) { own = own * factors.x + other * factors.y; };
+#pragma unroll
+    for (int i = 0; i < kValueDims / 16; ++i) {
+      float* own = sums_ + 8 * i;
+      const float4 other = from.outputs[i][thread];
+      join(own[0], other.x), join(own[1], other.y), join(own[4], other.z), join(own[5], other.w);
+    }
+  }
 
   // The whole warp calls it, for its first or second eight rows.
   DEVICE void write(const Args& args, const Split& split, const RowOutlet& outlet, int row,

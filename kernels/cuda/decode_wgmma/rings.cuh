@@ -1,6 +1,5 @@
 // The shared memory of decode_wgmma/kernel.cu: rings, each of which carries one thing from the
-// warps that make it to those that use it. They run on across splits, and nothing else
-// synchronises the block.
+// warps that make it to those that use it. They run on across splits, with no block barrier.
 #pragma once
 
 #include <type_traits>
@@ -23,7 +22,10 @@ struct Turn {
   }
 };
 
-// Whole warps call each method.
+// Named barriers. The last two have one for each warpgroup of rows.
+constexpr int kRingsReady = 0, kRingsReadyForFinder = 1, kQueryBarrier = 2, kBatonBarrier = 4;
+
+// Whole warps call each method. Every lane arrives: that is no slower, and racecheck can follow it.
 template <class Item, int kSlots>
 class Ring {
  public:
@@ -32,7 +34,8 @@ class Ring {
   // By one thread.
   DEVICE void init(int writer_warps, int reader_warps) {
 #pragma unroll
-    for (int i = 0; i < kSlots; ++i) filled_[i].init(writer_warps), emptied_[i].init(reader_warps);
+    for (int i = 0; i < kSlots; ++i)
+      filled_[i].init(writer_warps * kLanes), emptied_[i].init(reader_warps * kLanes);
   }
 
   // Moves a writer on to the next slot, once that is free.
@@ -42,7 +45,7 @@ class Ring {
     return items_[turn.slot];
   }
 
-  DEVICE void publish(Turn turn) { filled_[turn.slot].arrive_as_warp(); }
+  DEVICE void publish(Turn turn) { filled_[turn.slot].arrive(); }
 
   // Readers get the item once the warp's asynchronous copies have landed.
   DEVICE void publish_copies(Turn turn) {
@@ -60,7 +63,7 @@ class Ring {
   // An item that has been taken.
   DEVICE const Item& operator[](Turn turn) const { return items_[turn.slot]; }
 
-  DEVICE void release(Turn turn) { emptied_[turn.slot].arrive_as_warp(); }
+  DEVICE void release(Turn turn) { emptied_[turn.slot].arrive(); }
 
  private:
   Item items_[kSlots];
@@ -108,9 +111,9 @@ struct Stage {
   Panels<kTile, kBytes * kValueDims> values;
 };
 
-// Tiles as the cache holds them, and as the products take them. One of the latter is scored, one
-// added and one widened at the same time.
-constexpr int kWideStages = 3;
+// Tiles as the cache holds them, and as the products take them. Of the latter, one is widened
+// while the rows hold two, or four if a pair adds late.
+constexpr int kWideStages = kPaired && kAddsLate ? 6 : 3;
 using CopiedTiles = Ring<Stage<kElementBytes>, kStages>;
 using ReadyTiles = Ring<Stage<2>, kFp8 ? kWideStages : kStages>;
 
@@ -118,7 +121,7 @@ template <bool kWidened>
 struct Tiles {
   CopiedTiles copied;
 
-  DEVICE void init() { copied.init(kCopyWarps, kRowWarps); }
+  DEVICE void init() { copied.init(kCopyWarps, kTileWarps); }
   DEVICE auto& ready() { return copied; }
 };
 
@@ -127,7 +130,9 @@ struct Tiles<true> {
   CopiedTiles copied;
   ReadyTiles widened;
 
-  DEVICE void init() { copied.init(kCopyWarps, kGroupWarps), widened.init(kGroupWarps, kRowWarps); }
+  DEVICE void init() {
+    copied.init(kCopyWarps, kGroupWarps), widened.init(kGroupWarps, kTileWarps);
+  }
   DEVICE auto& ready() { return widened; }
 };
 
@@ -152,21 +157,36 @@ struct KeySpan {
   }
 };
 
+// What scoring needs to know about the rows of a split.
 struct RowFacts {
   RowOptions options[kRows];
   KeySpan spans[kRows];
-  RowOutlet outlets[kRows];
   float scale;  // from a product to a score in base 2
 };
 
-// Page ids return behind the copies that were started before them, so they run further ahead.
-constexpr int kPageStages = 16;
-static_assert(kPageStages > kStages + kWideStages);
+// What each thread of a paired warpgroup has summed for one of its rows.
+struct Handover {
+  static constexpr int kHolders = kPaired ? kGroupThreads : 1;
+
+  float4 outputs[kValueDims / 16][kHolders];
+  float2 origin_and_sum[kHolders];
+};
+
+// Of each key of a tile. Only an int64 table fills the high words.
+struct PageIds {
+  int low_words[kTile], high_words[kTile];
+};
+
+// Page ids return behind the copies that were started before them, so they run further ahead than
+// those. Shared::present needs a slot for every tile that is copied or widened, too.
+constexpr int kPageStages = kStages + kWideStages + 2;
 
 using JobRing = Ring<Job, 4>;
-using PageRing = Ring<int[kTile], kPageStages>;
+using PageRing = Ring<PageIds, kPageStages>;
 using QueryRing = Ring<QueryPanels, 1>;
 using FactRing = Ring<RowFacts, 2>;
+using OutletRing = Ring<RowOutlet[kRows], 2>;
+using HandoverRing = Ring<Handover, 1>;
 
 // A bit for each of the keys that a warp copies.
 constexpr int kCopyKeys = kTile / kCopyWarps;
@@ -177,6 +197,8 @@ struct Shared {
   Tiles<kFp8> tiles;
   QueryRing queries;
   FactRing facts;
+  OutletRing outlets;
+  HandoverRing handovers[2];  // from each warpgroup of a pair
   JobRing jobs;
   PageRing pages;
   // The keys that were read, in the slot of the tile's page ids, under the barriers of its stage.
@@ -185,12 +207,15 @@ struct Shared {
     TileBits of_tile;
   } present[kPageStages];
 
-  // By one thread of each warp.
+  // By one thread of each warp. The first has none to set up, and starts on the schedule.
   DEVICE void init(int warp) {
-    if (warp == 0) pages.init(1, kCopyWarps);
-    if (warp == 1) tiles.init();
-    if (warp == 2) jobs.init(1, kThreads / kLanes - 1);
-    if (warp == 3) queries.init(1, kRowWarps), facts.init(1, kRowWarps);
+    if (warp == 1) pages.init(1, kCopyWarps);
+    if (warp == 2) tiles.init();
+    if (warp == 3) jobs.init(1, kThreads / kLanes - 1), queries.init(1, kRowWarps);
+    if (warp == 4) {
+      facts.init(1, kRowWarps), outlets.init(1, kRowWarps);
+      for (HandoverRing& ring : handovers) ring.init(kGroupWarps, kGroupWarps);
+    }
   }
 };
 

@@ -13,6 +13,11 @@ using Weights = uint4[kTile / 16];
 DEVICE constexpr int which_row(int i) { return i / 2 % 2; }
 DEVICE int column_of(int i) { return i / 4 * 8 + i % 2 + lane_id() % 4 * 2; }
 
+DEVICE void swap_if(bool swaps, float& a, float& b) {
+  const float first = swaps ? b : a;
+  b = swaps ? a : b, a = first;
+}
+
 // Applies the options of `decode` to a thread's scores.
 class Scoring {
  public:
@@ -115,6 +120,21 @@ class Softmax {
       scores[i + 1] = fast_exp2(scores[i + 1] - origins_[which_row(i)]);
       sums_[which_row(i)] += scores[i] + scores[i + 1];
     }
+  }
+
+  DEVICE void swap_rows(bool swaps) {
+    swap_if(swaps, origins_[0], origins_[1]), swap_if(swaps, sums_[0], sums_[1]);
+  }
+
+  DEVICE float2 second_row() const { return {origins_[1], sums_[1]}; }
+
+  // Takes in another thread's second_row(), and returns the factors of its own and the other's
+  // sums.
+  DEVICE float2 join_first_row(float2 other) {
+    const float origin = fmaxf(origins_[0], other.x);
+    const float2 factors = {fast_exp2(origins_[0] - origin), fast_exp2(other.x - origin)};
+    origins_[0] = origin, sums_[0] = sums_[0] * factors.x + other.y * factors.y;
+    return factors;
   }
 
   DEVICE Normaliser finish(int row) const {

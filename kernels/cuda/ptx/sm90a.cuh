@@ -24,12 +24,6 @@ struct PhaseBarrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // One arrival for all of a warp's lanes.
-  DEVICE void arrive_as_warp() {
-    __syncwarp();
-    if (lane_id() == 0) arrive();
-  }
-
   // For a thread that does not count the phases.
   DEVICE uint64_t arrive_in_phase() {
     uint64_t phase;

@@ -9,36 +9,47 @@ from ..variant import KernelKey, Variant
 
 _WIDTHS = ((64, 64), (128, 128), (256, 256))  # of keys and of values
 _GROUP_ROWS, _GROUP_THREADS = 64, 128  # of a warpgroup
-_RING_BYTES, _FP8_RING_BYTES = 128 << 10, 64 << 10  # of tiles as the cache holds them
+_NARROW_DIMS = 128  # a wider output takes most of a thread's registers
+# Memory brings a smaller tile sooner than one warpgroup can attend to it.
+_LEAST_LONE_TILE_BYTES = 32 << 10
+
+
+def _ring_bytes(fp8: bool, rows: int, narrow: bool) -> int:
+    """Of tiles as the cache holds them. Two warpgroups hold a tile for longer than one."""
+    if fp8:
+        return 64 << 10
+    return 160 << 10 if narrow and rows > _GROUP_ROWS else 128 << 10
 
 
 def _kernels(cache: str, key_dims: int, value_dims: int) -> Iterator[Variant]:
-    fp8 = cache in FP8
+    fp8, narrow = cache in FP8, value_dims <= _NARROW_DIMS
     # With an fp8 cache, q's dtype only matters outside the main loop.
     dtypes = tuple(HALVES) if fp8 else (cache,)
-    tile = 64 if value_dims <= 128 else 32
+    tile = 64 if narrow else 32
     tile_bytes = tile * (key_dims + value_dims) * (1 if fp8 else 2)
     family = f"decode_wgmma_{cache.removeprefix('float8_')}_d{key_dims}"
-    # A fourth warpgroup would leave each thread too few registers for the widest product.
-    for rows in (64,) if fp8 and value_dims > 128 else (64, 128):
+    # Beside the warpgroup that widens fp8, two with wide outputs would run out of registers.
+    for rows in (64, 128) if narrow or not fp8 else (64,):
+        paired = rows == _GROUP_ROWS and narrow and tile_bytes < _LEAST_LONE_TILE_BYTES
         yield Variant(
             f"{family}_r{rows}",
             "cuda",
             "decode_wgmma/kernel.cu",
-            threads=_GROUP_THREADS * (1 + fp8 + rows // _GROUP_ROWS),
+            threads=_GROUP_THREADS * (1 + fp8 + paired + rows // _GROUP_ROWS),
             blocks_per_sm=1,
             defines={
                 "CACHE": (HALVES | FP8)[cache],
                 "KEY_DIMS": key_dims,
                 "VALUE_DIMS": value_dims,
-                "STAGES": (_FP8_RING_BYTES if fp8 else _RING_BYTES) // tile_bytes,
+                "PAIRED": int(paired),
+                "STAGES": _ring_bytes(fp8, rows, narrow) // tile_bytes,
             },
             serves=tuple(KernelKey("decode", d, cache, key_dims, value_dims) for d in dtypes),
             features=USUAL_FEATURES["decode"],
             rows=rows,
             tile=tile,
-            gap=1,
-            family=family,
+            gap=2,
+            family="" if paired else family,  # a pair sums in another order
         )
 
 
