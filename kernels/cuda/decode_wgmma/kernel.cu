@@ -26,7 +26,9 @@ DEVICE void sweep_tiles(Shared& shared, const Job& job, RowTurns& turns, int gro
                         const Queries& queries, const Scoring& scoring, Softmax& softmax,
                         Output& output) {
   ReadyTiles& tiles = shared.tiles.ready();
-  const Baton baton(group, job.live_rows);
+  // Left alone, the warpgroups of 128 rows keep in step, and both wait for the same unit.
+  const Baton tensor_cores(group, kRows > kGroupRows && job.live_rows > kGroupRows);
+  const Baton relay(group, kRelays);
   Weights weights = {};
   ReadyTiles::Turn weighed;  // the tile that `weights` belong to
   const auto start_adding = [&] { output.start_adding(weights, tiles[weighed].values); };
@@ -36,6 +38,7 @@ DEVICE void sweep_tiles(Shared& shared, const Job& job, RowTurns& turns, int gro
   const auto is_others = [&](int tile) { return kPaired && (tile & 1) != group; };
   const int first_tile = job.split.first_tile, end_tile = first_tile + job.split.main_tiles;
   const int first_own = first_tile + is_others(first_tile);
+  relay.take();
 #pragma unroll 1
   for (int tile = first_own; tile < end_tile; tile += kPaired ? 2 : 1) {
     const bool has_weights = tile > first_own;
@@ -45,10 +48,10 @@ DEVICE void sweep_tiles(Shared& shared, const Job& job, RowTurns& turns, int gro
     const KeyPanels& keys = tiles.take(turns.tiles).keys;
     if constexpr (!kFp8) fence_for_wgmma();  // widened tiles were fenced by their writers
     Scores scores;
-    baton.take();
+    tensor_cores.take();
     queries.start_scoring(keys, scores);
     if constexpr (kAddsLate) has_weights ? start_adding() : start_wgmma([] {});
-    baton.pass();
+    tensor_cores.pass();
     turns.present.advance();
     const TileBits present = shared.present[turns.present.slot].of_tile;
     finish_wgmma<kAddsLate>(scores);
@@ -71,6 +74,7 @@ DEVICE void sweep_tiles(Shared& shared, const Job& job, RowTurns& turns, int gro
     weighed = turns.tiles;
     if constexpr (!kAddsLate) add_now();
   }
+  relay.pass();
   queries.release(shared, turns.queries);
   if (kAddsLate && end_tile > first_own) add_now();
   if (end_tile > first_tile && is_others(end_tile - 1)) skip_tile();
@@ -130,6 +134,28 @@ DEVICE void stand_by(Shared& shared, const Job& job, RowTurns& turns) {
   pass(shared.outlets, turns.outlets);
 }
 
+// The other warpgroup of a relay has this split.
+DEVICE void skip_split(const Job& job, RowTurns& turns) {
+  turns.queries.advance(), turns.facts.advance(), turns.outlets.advance();
+  turns.tiles.skip(job.split.main_tiles), turns.present.skip(job.split.main_tiles);
+}
+
+DEVICE void hold_rows(const Args& args, Shared& shared, int warp) {
+  const int group = warp / kGroupWarps;
+  Baton(group, kRows > kGroupRows || kRelays).deal();
+  RowTurns turns;
+  int runner = 1;  // of a relay
+  for_each_job(shared, [&](const Job& job) {
+    if (kRelays && (runner ^= 1) != group) {
+      skip_split(job, turns);
+    } else if (kRows > kGroupRows && group * kGroupRows >= job.live_rows) {
+      stand_by(shared, job, turns);
+    } else {
+      attend(args, shared, job, turns, warp);
+    }
+  });
+}
+
 DEVICE void run(const Args& args, Shared& shared) {
   const int warp = warp_id();
   // The first warp starts on the schedule while the others set up the rings.
@@ -157,16 +183,7 @@ DEVICE void run(const Args& args, Shared& shared) {
     widen_tiles(shared, shared.tiles);
   } else {
     if constexpr (kDealsRegisters) grow_registers<kRowRegisters>();
-    const int row_warp = warp - kFirstRowGroup * kGroupWarps;
-    Baton::deal(row_warp / kGroupWarps);
-    RowTurns turns;
-    for_each_job(shared, [&](const Job& job) {
-      if (kRows == kGroupRows || row_warp / kGroupWarps * kGroupRows < job.live_rows) {
-        attend(args, shared, job, turns, row_warp);
-      } else {
-        stand_by(shared, job, turns);
-      }
-    });
+    hold_rows(args, shared, warp - kFirstRowGroup * kGroupWarps);
   }
 }
 

@@ -5,16 +5,14 @@
 
 namespace decode_wgmma {
 
-// Makes two warpgroups take the tensor cores in turn, so that one's softmax overlaps the other's
-// products. Left alone they keep in step, and both wait for the same unit.
+// Makes the two warpgroups of rows take turns, where `is_shared`. The first begins.
 class Baton {
  public:
-  DEVICE Baton(int group, int live_rows)
-      : group_(group), is_shared_(kRows > kGroupRows && live_rows > kGroupRows) {}
+  DEVICE Baton(int group, bool is_shared) : group_(group), is_shared_(is_shared) {}
 
-  // Once, before the block's first split: the first warpgroup begins.
-  DEVICE static void deal(int group) {
-    if (group == 1) Baton(group, kRows).pass();
+  // Once, before the block's first split.
+  DEVICE void deal() const {
+    if (group_ == 1) pass();
   }
 
   DEVICE void take() const {

@@ -20,6 +20,13 @@ struct Turn {
     const bool wraps = slot == kSlots - 1;
     slot = wraps ? 0 : slot + 1, phase ^= wraps;
   }
+
+  // Past items that others read. A wait tells only odd from even rounds of the ring, so the next
+  // must not begin until the item a round before it is there.
+  DEVICE void skip(unsigned items) {
+    slot += items;
+    phase ^= slot / kSlots % 2, slot %= kSlots;
+  }
 };
 
 // Named barriers. The last two have one for each warpgroup of rows.
@@ -183,7 +190,7 @@ constexpr int kPageStages = kStages + kWideStages + 2;
 
 using JobRing = Ring<Job, 4>;
 using PageRing = Ring<PageIds, kPageStages>;
-using QueryRing = Ring<QueryPanels, 1>;
+using QueryRing = Ring<QueryPanels, kRelays ? 2 : 1>;
 using FactRing = Ring<RowFacts, 2>;
 using OutletRing = Ring<RowOutlet[kRows], 2>;
 using HandoverRing = Ring<Handover, 1>;
@@ -211,9 +218,9 @@ struct Shared {
   DEVICE void init(int warp) {
     if (warp == 1) pages.init(1, kCopyWarps);
     if (warp == 2) tiles.init();
-    if (warp == 3) jobs.init(1, kThreads / kLanes - 1), queries.init(1, kRowWarps);
+    if (warp == 3) jobs.init(1, kThreads / kLanes - 1), queries.init(1, kSplitWarps);
     if (warp == 4) {
-      facts.init(1, kRowWarps), outlets.init(1, kRowWarps);
+      facts.init(1, kSplitWarps), outlets.init(1, kSplitWarps);
       for (HandoverRing& ring : handovers) ring.init(kGroupWarps, kGroupWarps);
     }
   }

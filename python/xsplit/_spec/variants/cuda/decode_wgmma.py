@@ -30,18 +30,19 @@ def _kernels(cache: str, key_dims: int, value_dims: int) -> Iterator[Variant]:
     family = f"decode_wgmma_{cache.removeprefix('float8_')}_d{key_dims}"
     # Beside the warpgroup that widens fp8, two with wide outputs would run out of registers.
     for rows in (64, 128) if narrow or not fp8 else (64,):
-        paired = rows == _GROUP_ROWS and narrow and tile_bytes < _LEAST_LONE_TILE_BYTES
+        shares = rows == _GROUP_ROWS and narrow
+        paired = shares and tile_bytes < _LEAST_LONE_TILE_BYTES
         yield Variant(
             f"{family}_r{rows}",
             "cuda",
             "decode_wgmma/kernel.cu",
-            threads=_GROUP_THREADS * (1 + fp8 + paired + rows // _GROUP_ROWS),
+            threads=_GROUP_THREADS * (1 + fp8 + shares + rows // _GROUP_ROWS),
             blocks_per_sm=1,
             defines={
                 "CACHE": (HALVES | FP8)[cache],
                 "KEY_DIMS": key_dims,
                 "VALUE_DIMS": value_dims,
-                "PAIRED": int(paired),
+                "SHARING": "kPair" if paired else "kRelay" if shares else "kNone",
                 "STAGES": _ring_bytes(fp8, rows, narrow) // tile_bytes,
             },
             serves=tuple(KernelKey("decode", d, cache, key_dims, value_dims) for d in dtypes),
