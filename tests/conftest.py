@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from xsplit._runtime import call as _call
 from xsplit._runtime import dispatch as _dispatch
+from xsplit._runtime import small
 from xsplit._runtime import wheels as _wheels
 from xsplit._spec.targets import TARGETS
 from xsplit_build import ROOT, MissingCompilerError, wheels
@@ -54,6 +55,7 @@ def fresh_dispatch():
 
     def forget():
         _call.forget_signatures()
+        small.signatures.clear()
         for cached in (_dispatch.backend_on, _dispatch.choose, _dispatch.warn_once):
             cached.cache_clear()
 

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from collections import namedtuple
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +18,22 @@ from ..._spec.manifest import Resources
 from ..._spec.targets import Target
 from ..._spec.variants import text_hash
 from ..._spec.variants.triton import Constants, constants_of
+from ..._spec.variants.triton_small import SMALL_KERNELS
 from ..._spec.variants.variant import Variant
 from .args import FIELDS, Args
 from .merge import xsplit_merge
+from .merge_states import xsplit_merge_states
 from .split import xsplit_split
+from .write_kv import xsplit_write_kv
+from .write_latents import xsplit_write_latents
 
-KERNELS = {"split.py": xsplit_split, "merge.py": xsplit_merge}
+KERNELS = {
+    "split.py": xsplit_split,
+    "merge.py": xsplit_merge,
+    "write_kv.py": xsplit_write_kv,
+    "write_latents.py": xsplit_write_latents,
+    "merge_states.py": xsplit_merge_states,
+}
 TYPES = {"Q": "*i8", "q": "i64", "i": "i32", "I": "u32", "f": "fp32"}
 _ALIGNMENT = 16
 # ptxas may spill a little to use all it is allowed, and need no spill under a lower cap.
@@ -45,14 +56,21 @@ class _Config:
         return tl.constexpr(getattr(self.constants, name))
 
 
-def for_each_field(value_of: Callable[[abi.Field], Any]) -> Args:
-    """Calls `value_of` once for each number in the struct, in order."""
-    return Args(
+def fields_of(variant: Variant) -> tuple[abi.Field, ...]:
+    small = SMALL_KERNELS.get(variant.source)
+    return small.pointers + small.scalars if small else FIELDS
+
+
+def for_each_field(variant: Variant, value_of: Callable[[abi.Field], Any]) -> Any:
+    """Calls `value_of` once for each number in the variant's struct, in order."""
+    fields = fields_of(variant)
+    struct: Any = Args if fields is FIELDS else namedtuple("Args", [f.name for f in fields])  # type: ignore[misc]
+    return struct(
         *(
             tuple(value_of(field) for _ in range(field.length))
             if field.length > 1
             else value_of(field)
-            for field in FIELDS
+            for field in fields
         )
     )
 
@@ -75,10 +93,10 @@ def _divisors(cfg: Constants) -> dict[str, int]:
 
 def _compile(target: Target, variant: Variant, stages: int, registers: int) -> Any:
     cfg = constants_of(variant)
-    divisors = _divisors(cfg)
+    divisors = {} if variant.source in SMALL_KERNELS else _divisors(cfg)
     source = _Source(
         KERNELS[variant.source],
-        {"args": for_each_field(lambda field: TYPES[field.code]), "cfg": "constexpr"},
+        {"args": for_each_field(variant, lambda field: TYPES[field.code]), "cfg": "constexpr"},
         {"cfg": _Config(cfg)},
         {(0, Args._fields.index(name)): [["tt.divisibility", n]] for name, n in divisors.items()},
     )

@@ -64,7 +64,7 @@ def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _e4m3_to_float16(byte: tl.tensor, fnuz: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+def e4m3_to_float16(byte: tl.tensor, fnuz: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Exact for every int8 `byte`. A GPU's own conversion knows one of the two formats at most."""
     if cfg.has_e4m3fn and not cfg.fnuz:
         return byte.to(tl.float8e4nv, bitcast=True).to(tl.float16)
@@ -82,7 +82,7 @@ def fp8_to_float16(byte: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     if cfg.cache == "float8_e5m2":
         return (byte.to(tl.int16) << 8).to(tl.float16, bitcast=True)
     else:
-        return _e4m3_to_float16(byte, cfg.cache == "float8_e4m3fnuz", cfg)
+        return e4m3_to_float16(byte, cfg.cache == "float8_e4m3fnuz", cfg)
 
 
 @triton.jit
@@ -111,7 +111,7 @@ def scale_e4m3(byte: tl.tensor, scale: tl.tensor, fnuz: tl.tensor, cfg: tl.const
         else:
             return tl.fma(value, high, value * (scale - high.to(tl.float32)).to(tl.bfloat16))
     else:
-        return narrow(_e4m3_to_float16(byte, fnuz, cfg).to(tl.float32) * scale, tl.bfloat16)
+        return narrow(e4m3_to_float16(byte, fnuz, cfg).to(tl.float32) * scale, tl.bfloat16)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Split-KV decode attention for NVIDIA and AMD GPUs."""
 
 from . import _pickled_names, compat, distributed, integrations, reference
-from ._api import decode, merge_states, mla_decode, sparse_decode, write_latents
+from ._api import decode, merge_states, mla_decode, sparse_decode, write_kv, write_latents
 from ._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -15,6 +15,7 @@ from ._planning.plan import Plan
 from ._planning.rules import SplitConfig, StepTable
 from ._problem.shapes import GqaShape, MlaShape, SparseShape
 from ._problem.sparse_kv import SparseKV
+from ._problem.writes import Rotary
 from ._runtime.plans import plan
 from ._runtime.trace import CallRecord, trace
 from ._spec.version import VERSION as __version__
@@ -29,6 +30,7 @@ __all__ = [
     "GqaShape",
     "MlaShape",
     "Plan",
+    "Rotary",
     "SparseKV",
     "SparseShape",
     "SplitConfig",
@@ -46,6 +48,7 @@ __all__ = [
     "reference",
     "sparse_decode",
     "trace",
+    "write_kv",
     "write_latents",
 ]
 

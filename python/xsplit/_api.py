@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ._eager import latents, merge
-from ._errors import ArgumentTypeError
+from ._errors import ArgumentError, ArgumentTypeError
 from ._internals import dispatch_mode_reader
-from ._interop import cupy
+from ._interop import compile_small, cupy
 from ._interop.autograd import forbid_backward
 from ._interop.compile import run_as_torch_op
 from ._planning.choices import NumSplits
 from ._planning.plan import Plan
 from ._problem.arguments import DECODE, MLA, SPARSE, SPARSE_FIELDS, Binding, sparse_fields
 from ._problem.sparse_kv import SparseKV
+from ._problem.states import Parts, flattened
+from ._problem.writes import LatentWrite, Rotary, kv_write
+from ._runtime import states, writes
 from ._runtime.call import COMMON, prepare
 
 _in_dispatch_mode = dispatch_mode_reader()
@@ -149,26 +151,69 @@ _MLA = Binding(MLA, [*signature(mla_decode).parameters])
 _SPARSE = Binding(SPARSE, [*signature(sparse_decode).parameters, *SPARSE_FIELDS])
 
 
-def merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+def merge_states(outs: Parts, lses: Parts) -> tuple[Tensor, Tensor]:
     """Merge attention over N disjoint sets of keys: `[N, ..., D]` and `[N, ...]` to (out, lse).
 
-    `lses` are natural logs. A part whose lse is -inf is ignored, whatever its out holds.
+    Both may also be lists or tuples of the N parts. `lses` are natural logs. A part whose lse is
+    -inf is ignored, whatever its out holds.
     """
-    if cupy.is_array(outs):
-        return cupy.call(merge_states, outs, locals())
-    return merge.merge_states(outs, lses)
+    first = outs[0] if isinstance(outs, tuple | list) and outs else outs
+    if cupy.is_array(first):
+        return cupy.call(merge_states, first, {"outs": outs, "lses": lses})
+    if is_compiling() or _in_dispatch_mode():
+        return compile_small.merge_states(flattened(outs, lses))
+    return states.merge_states(flattened(outs, lses))
+
+
+def write_kv(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    k_block_scales: Tensor | None = None,
+    v_block_scales: Tensor | None = None,
+    rotary: Rotary | None = None,
+    positions: Tensor | None = None,
+    q: Tensor | None = None,
+) -> None:
+    """Store `k [T, Hkv, D]` and `v [T, Hkv, Dv]`, divided by their scales, at `slots [T]`.
+
+    With `rotary`, the keys are first rotated at `positions [T]`, and so is `q [T, Hq, D]`, in
+    place. A slot outside the cache is skipped. The others must differ from one another.
+    """
+    if cupy.is_array(k_cache):
+        return cupy.call(write_kv, k_cache, locals())
+    if isinstance(q, Tensor) and q.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError(
+            "q requires grad, and rotating it in place has no backward pass; "
+            "call write_kv under torch.no_grad()"
+        )
+    write = kv_write(
+        k_cache, v_cache, k, v, slots, k_scale, v_scale, k_block_scales, v_block_scales, rotary,
+        positions, q,
+    )  # fmt: skip
+    (compile_small if is_compiling() or _in_dispatch_mode() else writes).write_kv(write)
 
 
 def write_latents(
-    cache: Tensor, values: Tensor, slots: Tensor, *, format: str, fp8: str = "e4m3fn"
+    cache: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    *,
+    format: str,
+    fp8: str = "e4m3fn",
+    power_of_two: bool = False,
+    scale: float | Tensor | None = None,
 ) -> None:
     """Quantise `values [N, D]` into `slots [N]` of `cache`, in place. Slot -1 is skipped.
 
     It does not synchronise, and is safe in graphs. The slots must differ from one another.
     """
     if cupy.is_array(cache):
-        cupy.call(write_latents, cache, locals())
-    elif is_compiling():
-        torch.ops.xsplit.write_latents(cache, values.detach(), slots, format=format, fp8=fp8)
-    else:
-        latents.write_latents(cache, values, slots, format=format, fp8=fp8)
+        return cupy.call(write_latents, cache, locals())
+    write = LatentWrite(cache, values, slots, format, fp8, power_of_two, scale)
+    (compile_small if is_compiling() or _in_dispatch_mode() else writes).write_latents(write)

@@ -1,20 +1,24 @@
 """The operators with one unsplit softmax, in float64: what every backend is held to.
 
-Each takes the inputs of its operator and `return_lse`. Results are float64.
+Each takes the inputs of its operator, and attention also `return_lse`. Results are float64.
 """
 
 import inspect
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from . import _api
+from ._eager import merge, writes
 from ._eager.attention import Batch, attend
 from ._problem.arguments import DECODE, MLA, SPARSE, Operator
 from ._problem.call_checks.values import check_values
 from ._problem.checks.scalars import boolean
+from ._problem.states import Parts, check_states, flattened
+from ._problem.writes import check_kv_write, check_positions, kv_write
 
-__all__ = ["decode", "mla_decode", "sparse_decode"]
+__all__ = ["decode", "merge_states", "mla_decode", "sparse_decode", "write_kv"]
 
 
 @torch.no_grad()
@@ -50,3 +54,22 @@ def mla_decode(*inputs: Any, return_lse: bool = False, **options: Any) -> Any:
 def sparse_decode(*inputs: Any, return_lse: bool = False, **options: Any) -> Any:
     """The reference for `xsplit.sparse_decode`."""
     return _evaluate(SPARSE, inputs, options, return_lse)
+
+
+@torch.no_grad()
+def merge_states(outs: Parts, lses: Parts) -> tuple[Tensor, Tensor]:
+    """The reference for `xsplit.merge_states`."""
+    check_states(*flattened(outs, lses))
+    stacked = (t if isinstance(t, Tensor) else torch.stack([*t]) for t in (outs, lses))
+    return merge.merge_states(*(t.double() for t in stacked))
+
+
+@torch.no_grad()
+def write_kv(*inputs: Any, **options: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """What `xsplit.write_kv` rounds: each token's key, value and query. It writes nothing."""
+    write = kv_write(*inputs, **options)
+    check_kv_write(write)
+    check_positions(write)
+    k, v, q = writes.unrounded(write, torch.float64)
+    k, v = (writes.saturated(t.to(torch.float64, copy=True), write.k_cache.dtype) for t in (k, v))
+    return k, v, q

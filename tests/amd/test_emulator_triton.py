@@ -11,7 +11,7 @@ from emulator.cases import CPU, check_variant, every_target, gate_cases, split_v
 
 from xsplit._gate import Dense, Subject
 from xsplit._spec.targets import TARGETS
-from xsplit._spec.variants import variants
+from xsplit._spec.variants.triton import merge_variants
 
 pytestmark = pytest.mark.slow
 pytest_plugins = ["emulator.fixtures"]
@@ -67,7 +67,7 @@ def test_every_merge_kernel(emulate, no_jit, target):
     driver = emulate(target)
     settings = tuple({"policy": "pin", "num_splits": 2**n} for n in range(1, 9))
     replace(TRITON, settings=settings).against_reference(Dense((2000,), 4, 1, 64).build(CPU))
-    merges = [variant for variant in variants(TARGETS[target], "triton") if not variant.serves]
+    merges = merge_variants(TARGETS[target])
     assert len(set(driver.launched[1::2])) == len(merges)
 
 

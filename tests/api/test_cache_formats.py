@@ -38,7 +38,7 @@ def test_the_header_has_the_sizes():
 def new_row(monkeypatch):
     for table in (cache_formats.FORMATS, cache_formats.PACKED):
         monkeypatch.setitem(table, NEW.name, NEW)
-    for module in ("_spec.formats", "_eager.latents", "_problem.sparse_kv"):
+    for module in ("_spec.formats", "_problem.writes", "_problem.sparse_kv"):
         monkeypatch.setattr(f"xsplit.{module}.SPARSE_FORMATS", (NEW.name,))
 
 

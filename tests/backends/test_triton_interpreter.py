@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import xsplit
+from xsplit._gate import states, writes
 
 # Triton decides at import whether to interpret, so each section gets a process of its own.
 # It also patches its language anew at every call of a device function. Once a launch is enough.
@@ -44,6 +45,11 @@ SECTIONS = {
         *(f"sparse_decode/exact/skipped-indices-{name}-h8" for name in ("v4", "v32", "plain")),
         *("sparse_decode/exact/two-caches-v4-h8", "sparse_decode/exact/two-caches-v32-h8"),
         *("sparse_decode/random/v32-d576-h5", "sparse_decode/random/v4-d512-h5"),
+    ],
+    "writers": [
+        case.name
+        for case in (*writes.cases(), *states.cases())
+        if not case.needs_gpu and "every-value" not in case.name
     ],
 }
 

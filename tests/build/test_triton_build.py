@@ -22,6 +22,7 @@ from xsplit._spec.targets import TARGETS
 from xsplit._spec.variants import triton as triton_variants
 from xsplit._spec.variants import variants
 from xsplit._spec.variants.triton import adapted, split_variants
+from xsplit._spec.variants.triton_small import SMALL_KERNELS
 from xsplit._spec.variants.variant import KernelKey
 from xsplit_build import ROOT, BuildError, objects, wheels
 
@@ -106,6 +107,18 @@ def test_parameters_lie_where_the_struct_has_them(name):
     triton_scratch = [(abi.SIZE, 8), (abi.SIZE + 8, 8)]
     found = re.findall(r"Offset\s*: (0x\w+)\s+Size\s*: (0x\w+)", dump("sm90", name, "-elf"))
     assert sorted((int(a, 16), int(b, 16)) for a, b in found) == expected + triton_scratch
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", SMALL_KERNELS.values(), ids=SMALL_KERNELS)
+def test_a_small_kernel_takes_the_bytes_that_are_packed_for_it(kernel):
+    codes = "".join(field.code * field.length for field in kernel.pointers + kernel.scalars)
+    sizes = [struct.calcsize(f"<{code}") for code in codes]
+    expected = [(sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+    end = 8 * codes.count("Q") + len(kernel.pack_scalars({}))
+    found = re.findall(r"Offset\s*: (0x\w+)\s+Size\s*: (0x\w+)", dump("sm90", kernel.name, "-elf"))
+    places = sorted((int(a, 16), int(b, 16)) for a, b in found)
+    assert places == [*expected, (end, 8), (end + 8, 8)]
 
 
 @pytest.mark.slow

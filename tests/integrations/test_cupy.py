@@ -110,6 +110,19 @@ def test_writing_and_merging(cupy, gpu):
     parts = torch.randn(3, 4, 64, device=gpu).half(), torch.randn(3, 4, device=gpu)
     merged = xsplit.merge_states(*(as_arrays(cupy, part) for part in parts))
     assert_same_bits(tuple(map(as_tensor, merged)), xsplit.merge_states(*parts), "from CuPy")
+    listed = xsplit.merge_states(*([*as_arrays(cupy, part)] for part in parts))
+    assert_same_bits(tuple(map(as_tensor, listed)), xsplit.merge_states(*parts), "from lists")
+
+
+@pytest.mark.gpu
+def test_rotating_and_writing(cupy, gpu):
+    caches, qkv = torch.zeros(2, 2, 4, 2, 2, 64, device=gpu), torch.randn(3, 3, 2, 64, device=gpu)
+    queries, slots = qkv[0].repeat(2, 1, 1, 1), torch.tensor([5, 2, 0], device=gpu)
+    cos_sin = torch.randn(8, 32, device=gpu)
+    for i, given in enumerate((lambda t: t, lambda t: as_arrays(cupy, t))):
+        rotation = {"rotary": xsplit.Rotary(given(cos_sin)), "positions": given(slots)}
+        xsplit.write_kv(*map(given, (*caches[i], *qkv[1:], slots)), q=given(queries[i]), **rotation)
+    assert caches.any() and torch.equal(*caches) and torch.equal(*queries)
 
 
 @pytest.mark.gpu

@@ -8,18 +8,13 @@ from torch import Tensor
 from .._errors import ArgumentError
 from .._problem.checks.tensors import INDEX_DTYPES, check_writable, optional, tensor
 from .._spec.formats import FP8_DTYPES, QUERY_DTYPES
-from .latents import _scatter
+from .writes import indexable, rotated, rounded, scatter
 
 _ROTARY_DTYPES = (*QUERY_DTYPES, torch.float64, *FP8_DTYPES, torch.float8_e5m2fnuz)
 
 
-def _indexable(values: Tensor) -> Tensor:
-    """fp8 as bytes, because torch cannot index every fp8 dtype on every device."""
-    return values.view(torch.uint8) if values.itemsize == 1 else values
-
-
 def _rows(table: Tensor, rows: Tensor) -> Tensor:
-    picked = _indexable(table)[rows, None]
+    picked = indexable(table)[rows, None]
     return (picked.view(table.dtype) if table.itemsize == 1 else picked).float()
 
 
@@ -65,24 +60,13 @@ class Rotary(NamedTuple):
             )
         rows = positions.clamp(0, len(self.cos) - 1)
         cos, sin = _rows(self.cos, rows), _rows(self.sin, rows)
-        half = self.cos.size(1)
-        first, second = slice(0, half), slice(half, 2 * half)
-        if self.interleaved:
-            first, second = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
-        rotated = values.flatten(0, -3).clone(memory_format=torch.contiguous_format)
-        a, b = rotated[..., first].float(), rotated[..., second].float()
-        a, b = a * cos - b * sin, a * sin + b * cos
-        if values.dtype in FP8_DTYPES:  # torch's cast may give NaN where FlashAttention's saturates
-            largest = torch.finfo(values.dtype).max
-            a, b = a.clamp(-largest, largest), b.clamp(-largest, largest)
-        rotated[..., first], rotated[..., second] = a, b
-        return rotated.view(values.shape)
+        result = rotated(values.flatten(0, -3), cos, sin, self.interleaved)
+        return rounded(result, values.dtype).view(values.shape)
 
 
-def count_new_tokens(
+def check_new_tokens(
     k: Any, v: Any, bounds: Tensor | None, k_cache: Tensor, v_cache: Tensor, batch: int
-) -> int | Tensor:
-    """Checks the new keys and values, and gives how many each request has."""
+) -> None:
     device = k_cache.device
     optional("cu_seqlens_k_new", bounds, INDEX_DTYPES, device, [batch + 1])
     leading = (batch, "new tokens") if bounds is None else ("new tokens",)
@@ -90,7 +74,6 @@ def count_new_tokens(
     tensor("v", v, [v_cache.dtype], device, (*k.shape[:-2], *v_cache.shape[2:]))
     check_writable("k_cache", k_cache)
     check_writable("v_cache", v_cache)
-    return k.size(1) if bounds is None else bounds.diff()
 
 
 def check_append_values(lengths: Tensor, bounds: Tensor | None, new_tokens: int) -> None:
@@ -133,7 +116,5 @@ class Write(NamedTuple):
     slots: Tensor
 
     def run(self) -> None:
-        if len(self.slots) and self.k_cache.numel():
-            caches = _indexable(self.k_cache), _indexable(self.v_cache)
-            rows = _indexable(self.k.flatten(0, -3)), _indexable(self.v.flatten(0, -3))
-            _scatter(caches, rows, self.slots)
+        rows = self.k.flatten(0, -3), self.v.flatten(0, -3)
+        scatter((self.k_cache, self.v_cache), rows, self.slots)

@@ -5,17 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._errors import ArgumentError
-from .._planning.choices import wants_value_checks
-from .._problem.call_checks.sparse import check_latent_cache, fp8_of
-from .._problem.checks.scalars import choice
-from .._problem.checks.tensors import INDEX_DTYPES, check_writable, tensor
 from .._problem.sparse_kv import SparseKV as SparseKV
+from .._problem.writes import LatentWrite, checked_latent_write
 from .._spec.cache_formats import E4M3_FLAVOURS, E4M3FN, E8M0, PACKED, CacheFormat, Element, Scales
-from .._spec.formats import QUERY_DTYPES, SPARSE_FORMATS, dtype_of
+from .._spec.formats import dtype_of
+from .._spec.variants.triton_small import SMALLEST_AMAX
+from .writes import rounded, scaled, scatter
 
 _EXPONENT_BIAS = 127
-_SMALLEST_AMAX = 1e-4
 
 
 class _Planes(NamedTuple):
@@ -62,16 +59,18 @@ def read_latents(cache: Tensor, slots: Tensor, format: str, fp8: str, dtype: tor
     return torch.cat([values, tail.view(torch.bfloat16)], 1) if packed.tail_dims else values
 
 
-def _quantise(values: Tensor, format: CacheFormat, fp8: str) -> _Planes:
+def _quantise(values: Tensor, format: CacheFormat, fp8: str, power_of_two: bool) -> _Planes:
     (element, scaling), coded_dims = _encoding(format, fp8), format.record().coded_dims
     groups = values[:, :coded_dims].float().unflatten(1, (-1, scaling.group_dims))
-    amax = groups.abs().amax(-1).clamp(min=_SMALLEST_AMAX)
+    amax = groups.abs().amax(-1).clamp(min=SMALLEST_AMAX)
     # By a tensor: torch's GPU kernels turn division by a number into an inexact product.
     factors = amax / torch.full_like(amax, element.largest)
-    if scaling.element == E8M0:
+    if power_of_two or scaling.element == E8M0:
         # ceil(log2(x)) from the bits, since a rounded logarithm errs next to powers of two.
         exponents = (factors.view(torch.int32) + 0x7FFFFF) >> 23
-        factors, scales = (exponents << 23).view(torch.float32), exponents.to(torch.uint8)
+        factors = factors.where(factors.isnan(), (exponents << 23).view(torch.float32))
+    if scaling.element == E8M0:
+        scales = exponents.to(torch.uint8)
     else:
         scales = factors.to(dtype_of(scaling.element))
         factors = scales.float()
@@ -80,44 +79,20 @@ def _quantise(values: Tensor, format: CacheFormat, fp8: str) -> _Planes:
     return _Planes(*(plane.view(torch.uint8) for plane in (codes, scales, tail)))
 
 
-def _scatter(planes: tuple[Tensor, ...], rows: tuple[Tensor, ...], slots: Tensor) -> None:
-    """Writes rows to their valid slots without asking the device which those are."""
-    pages, page_size = planes[0].shape[:2]
-    valid = (slots >= 0) & (slots < pages * page_size)
-    # A skipped row repeats a valid row's write. With none, all rewrite what slot 0 holds.
-    stand_in = valid.int().argmax()
-    source = torch.where(valid, torch.arange(len(slots), device=slots.device), stand_in)
-    any_valid = valid.any()
-    target = slots[source].long() * any_valid
-    for plane, row in zip(planes, rows, strict=True):
-        written = torch.where(any_valid, row[source], plane[0, 0])
-        plane[target // page_size, target % page_size] = written
+def store_latents(write: LatentWrite) -> None:
+    """The torch form of a checked `xsplit.write_latents`."""
+    cache, values = write.cache, write.values
+    if not len(values) or not len(cache):
+        return
+    if packed := PACKED.get(write.format):
+        rows = _quantise(values, packed, write.fp8, write.power_of_two)
+        scatter(_planes(cache, packed), rows, write.slots)
+    else:
+        scatter((cache,), (rounded(scaled(values, write.scale), cache.dtype),), write.slots)
 
 
 def write_latents(
     cache: Tensor, values: Tensor, slots: Tensor, *, format: str, fp8: str = "e4m3fn"
 ) -> None:
-    """Quantise `values [N, D]` into `slots [N]` of `cache`, in place. Slot -1 is skipped.
-
-    It does not synchronise, and is safe in graphs. The slots must differ from one another.
-    """
-    format = choice("format", format, SPARSE_FORMATS)
-    fp8 = fp8_of(format, fp8)
-    check_writable("cache", check_latent_cache("cache", cache, format, None))
-    width = cache.size(-1) if format == "plain" else PACKED[format].head_dim
-    tensor("values", values, QUERY_DTYPES, cache.device, ("N", width))
-    tensor("slots", slots, INDEX_DTYPES, cache.device, [len(values)])
-    if wants_value_checks() or cache.device.type == "cpu":
-        capacity = cache.shape[:2].numel()
-        if (past := (slots >= capacity).nonzero()).numel():
-            row = int(past[0])
-            raise ArgumentError(
-                f"row {row}: slots is {int(slots[row])}, of a cache with {capacity}"
-            )
-    if not len(slots) or not len(cache):
-        return
-    values = values.detach()
-    if format == "plain":
-        _scatter((cache.view(torch.int16),), (values.to(cache.dtype).view(torch.int16),), slots)
-    else:
-        _scatter(_planes(cache, PACKED[format]), _quantise(values, PACKED[format], fp8), slots)
+    """Builds the inputs of a check, with no kernel that is under test."""
+    store_latents(checked_latent_write(LatentWrite(cache, values, slots, format, fp8, False, None)))

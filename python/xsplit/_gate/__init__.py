@@ -1,6 +1,17 @@
 """The gate that every backend must pass. `xsplit check` and the tests run the same cases."""
 
-from . import batches, exact_dense, exact_sparse, extremes, graphs, invariance, large, random_cases
+from . import (
+    batches,
+    exact_dense,
+    exact_sparse,
+    extremes,
+    graphs,
+    invariance,
+    large,
+    random_cases,
+    states,
+    writes,
+)
 from .compare import GateFailure, assert_close, assert_same_bits
 from .inputs import Call, Dense, Mla, Sparse
 from .subject import Case, Subject
@@ -29,5 +40,7 @@ def all_cases() -> list[Case]:
         large,
         invariance,
         graphs,
+        writes,
+        states,
     )
     return [case for module in modules for case in module.cases()]

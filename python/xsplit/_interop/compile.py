@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._eager.latents import write_latents
 from .._errors import BackendError
 from .._planning.choices import NumSplits
 from .._planning.plan import Plan
@@ -104,7 +103,7 @@ def _fake_into(out: Tensor, scratch: Tensor | None, *arguments: Any) -> Tensor:
     return _fake(*arguments)[1]
 
 
-def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"xsplit::{name}", fake, lib=_library)
@@ -118,17 +117,11 @@ def _define_all() -> None:
         names = [*Operands._fields, *(row.name for row in operator.settings), *COMMON, "out"]
         binding = Binding(operator, names, lambda _, row: row)
         inputs = f"{operands}, {settings}, {common}"
-        _define(
+        define(
             name, f"({inputs}) -> (Tensor, Tensor)", partial(_launch, binding, None, None), _fake
         )
         schema = f"(Tensor(a!) out, Tensor(b!)? scratch, {inputs}) -> Tensor"
-        _define(f"{name}.into", schema, partial(_launch_into, binding), _fake_into)
-    _define(
-        "write_latents",
-        "(Tensor(a!) cache, Tensor values, Tensor slots, *, str format, str fp8) -> ()",
-        write_latents,
-        lambda *tensors, **options: None,
-    )
+        define(f"{name}.into", schema, partial(_launch_into, binding), _fake_into)
 
 
 _define_all()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._errors import ArgumentError, ArgumentTypeError
 from .._problem.sparse_kv import SparseKV
+from .._problem.writes import Rotary
 
 # torch and CuPy agree on these, whatever their releases make of bfloat16 and float8.
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
@@ -24,9 +25,11 @@ def is_array(value: Any) -> bool:
 
 
 def _as_tensor(name: str, value: Any) -> Any:
-    if isinstance(value, SparseKV):
+    if isinstance(value, SparseKV | Rotary):
         parts = {part: _as_tensor(f"{name}.{part}", held) for part, held in vars(value).items()}
         return replace(value, **parts)
+    if isinstance(value, tuple | list):
+        return [_as_tensor(name, part) for part in value]
     if not is_array(value):
         return value
     dtype = getattr(torch, value.dtype.name, None)

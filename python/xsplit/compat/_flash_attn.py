@@ -13,6 +13,7 @@ from .._planning.choices import wants_value_checks
 from .._problem.checks.scalars import MAX_KEYS, MAX_SPLITS, boolean, integer, number
 from .._problem.checks.tensors import INDEX_DTYPES, tensor
 from .._spec.formats import FP8_DTYPES, QUERY_DTYPES
+from ._append import prepare_append
 from ._attend import Attention
 from ._conventions import (
     check_out,
@@ -104,34 +105,6 @@ def _per_head(name: str, values: Any, q: Tensor, batch: int, heads: int) -> Tens
     if dense.dim() < 2:
         return dense.expand(heads).contiguous()
     return dense[0] if batch == 1 or (batch and values.stride(0) == 0) else dense
-
-
-def _prepare_append(
-    call: Call,
-    k: Any,
-    v: Any,
-    bounds: Tensor | None,
-    rotary: append.Rotary | None,
-    rotates_by_query: bool,
-    checks_values: bool,
-) -> tuple[Call, append.Write | None]:
-    """The call that attends to the new tokens too, and the write that must come before it."""
-    q, k_cache, v_cache, before = (call[name] for name in ("q", "k_cache", "v_cache", "seq_lens"))
-    added = append.count_new_tokens(k, v, bounds, k_cache, v_cache, len(before))
-    call = call | {"seq_lens": before + added}
-    if rotary is not None:
-        rotary.check(q)
-    if checks_values:
-        append.check_append_values(before, bounds, len(k))
-    if not len(before):
-        return call, None
-    tokens = append.Tokens.of(k, bounds)
-    slots = append.slots_for(tokens, before, call["block_table"], k_cache, checks_values)
-    if rotary is not None:
-        queries = append.Tokens.of(q, call["cu_seqlens_q"])
-        call["q"] = rotary.apply(q, queries, rotates_by_query, checks_values)
-        k = rotary.apply(k, tokens, True, checks_values)
-    return call, append.Write(k_cache, v_cache, k, v, slots)
 
 
 def flash_attn_with_kvcache(
@@ -243,14 +216,14 @@ def flash_attn_with_kvcache(
         if appends:
             by_query = causal or chunk > 0 or (left, right) != (-1, -1)
             new = (with_dense_rows(k), with_dense_rows(v), with_dense_rows(cu_seqlens_k_new))
-            call, write = _prepare_append(call, *new, rotary, by_query, checks_values)
+            call, write = prepare_append(call, *new, rotary, by_query, any(local), checks_values)
         attention = Attention(call, local, splits, return_lse)
         if checks_values:
             attention.check_regrouped_lengths()
         if write is not None:
             if eager:
                 attention.rehearse(checks_values)
-            write.run()
+            write()
         attended, lse = attention.run()
         if out is not None:
             attended = out.copy_(attended)
