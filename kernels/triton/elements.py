@@ -8,7 +8,8 @@ from ..._spec.variants.triton_small import KINDS
 from .args import load_words
 from .device import e4m3_to_float16, narrow
 
-_BFLOAT16 = tl.constexpr(KINDS.index(cache_formats.BFLOAT16))
+BFLOAT16 = tl.constexpr(KINDS.index(cache_formats.BFLOAT16))
+FLOAT16 = tl.constexpr(KINDS.index(cache_formats.FLOAT16))
 _FLOAT32 = tl.constexpr(KINDS.index(cache_formats.FLOAT32))
 _E4M3FNUZ = tl.constexpr(KINDS.index(cache_formats.E4M3FNUZ))
 _E5M2 = tl.constexpr(KINDS.index(cache_formats.E5M2))
@@ -76,8 +77,8 @@ def to_float(bits: tl.tensor, kind: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
         value = tl.where(kind == _E5M2, e5m2, e4m3).to(tl.float32)
     else:
         half = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-        value = tl.where(kind == _BFLOAT16, bits << 16, bits).to(tl.float32, bitcast=True)
-        value = tl.where((kind == _BFLOAT16) | (kind == _FLOAT32), value, half)
+        value = tl.where(kind == BFLOAT16, bits << 16, bits).to(tl.float32, bitcast=True)
+        value = tl.where((kind == BFLOAT16) | (kind == _FLOAT32), value, half)
     return value
 
 
@@ -111,7 +112,7 @@ def from_float(value: tl.tensor, kind: tl.tensor) -> tl.tensor:
         bits = _to_fp8(value, kind)
     else:
         half = tl.where(
-            kind == _BFLOAT16,
+            kind == BFLOAT16,
             narrow(value, tl.bfloat16).to(tl.int16, bitcast=True),
             narrow(value, tl.float16).to(tl.int16, bitcast=True),
         )

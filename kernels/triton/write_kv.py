@@ -2,6 +2,9 @@
 
 A block holds some heads of one token of one part: the keys, the values or the queries. A thread
 holds both dims of a pair, so the queries can be rotated in place.
+
+A short write takes as long as its instructions do. So a variant with a `cache` serves only calls
+whose numbers all have that dtype, with no scales or bounds, and whose heads fit one block.
 """
 
 import triton
@@ -10,10 +13,11 @@ import triton.language as tl
 from ..._spec.variants.triton_small import KV_HEADS, KV_PAIRS
 from .args import clamp, given
 from .device import wait_for_inputs
-from .elements import from_float, load_bits, load_integer, pick, pick_address, store_bits, to_float
+from .elements import BFLOAT16, FLOAT16, from_float, load_bits, load_integer, store_bits, to_float
 
 _HEADS = tl.constexpr(KV_HEADS)
 _PAIRS = tl.constexpr(KV_PAIRS)
+_KEYS = tl.constexpr(0)
 _VALUES = tl.constexpr(1)
 _QUERIES = tl.constexpr(2)
 
@@ -55,73 +59,86 @@ def _store_new_length(args: tl.tuple, request: tl.tensor) -> None:
 
 
 @triton.jit
-def _write(args: tl.tuple, part: tl.tensor, block: tl.tensor, cfg: tl.constexpr) -> None:
-    token, width = tl.program_id(0), pick(args.width, part)
-    head_blocks = tl.cdiv(width, 2 * _PAIRS)
+def _kind(declared: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    if cfg.cache == "":
+        return declared
+    else:
+        return tl.full([], BFLOAT16 if cfg.bfloat16 else FLOAT16, tl.int32)
+
+
+@triton.jit
+def _write(args: tl.tuple, part: tl.constexpr, cfg: tl.constexpr) -> None:
+    general: tl.constexpr = cfg.cache == ""
+    token, block = tl.program_id(0), tl.program_id(1) - args.first_block[part]
+    width = args.width[part]
+    head_blocks = tl.cdiv(width, 2 * _PAIRS) if general else 1
     head = block // head_blocks * _HEADS + tl.arange(0, _HEADS)[:, None]
     pair = block % head_blocks * _PAIRS + tl.arange(0, _PAIRS)[None, :]
-    half = pick(args.rotated_pairs, part)
+    half = args.rotated_pairs[part]
     rotated = pair < half
     apart = rotated & (args.interleaved == 0)
     dim_a, dim_b = tl.where(apart, pair, 2 * pair), tl.where(apart, pair + half, 2 * pair + 1)
-    exists = token < pick(args.tokens, part)
-    has_head = exists & (head < pick(args.heads, part))
+    exists = token < args.tokens[part]
+    has_head = exists & (head < args.heads[part])
     has_a, has_b = has_head & (dim_a < width), has_head & (dim_b < width)
-    row = token // pick(args.row_tokens, part)
-    in_row = token - row * pick(args.row_tokens, part)
-    source = pick_address(args.source, part) + row * pick(args.source_row_stride, part)
-    source += in_row * pick(args.source_token_stride, part)
-    source += head * pick(args.source_head_stride, part)
-    source_kind, target_kind = pick(args.source_kind, part), pick(args.target_kind, part)
-    bounds, scales = pick_address(args.bounds, part), pick_address(args.scales, part)
+    row = token
+    if args.row_tokens[part] > 1:
+        row = token // args.row_tokens[part]
+    in_row = token - row * args.row_tokens[part]
+    source = args.source[part] + row * args.source_row_stride[part]
+    source += in_row * args.source_token_stride[part] + head * args.source_head_stride[part]
+    source_kind = _kind(args.source_kind[part], cfg)
+    target_kind = _kind(args.target_kind[part], cfg)
+    rotary_kind = _kind(args.rotary_kind, cfg)
 
-    wait_for_inputs(cfg)
     request, offset = row, in_row
-    if given(bounds):
-        request, offset = _search(bounds, pick(args.wide_bounds, part), args.batch, token)
+    if general:  # noqa: SIM102
+        if given(args.bounds[part]):
+            request, offset = _search(args.bounds[part], args.wide_bounds[part], args.batch, token)
     position = load_integer(args.positions, args.wide_positions, request, exists)
     place = load_integer(args.places, args.wide_places, request, exists) + offset
     bits_a = load_bits(source, dim_a, source_kind, has_a)
     bits_b = load_bits(source, dim_b, source_kind, has_b)
-    entry = scales + head * pick(args.scale_stride, part)
-    scale = tl.load(entry.to(tl.pointer_type(tl.float32)), has_head & given(scales), 1.0)
-    position = clamp(position + offset * pick(args.advance, part), args.rotary_rows - 1)
+    entry = (args.scales[part] + head * args.scale_stride[part]).to(tl.pointer_type(tl.float32))
+    scale = tl.load(entry, has_head & given(args.scales[part]), 1.0)
+    position = clamp(position + offset * args.advance[part], args.rotary_rows - 1)
     cos_row = args.cos + position * args.cos_stride
     sin_row = args.sin + args.sin_offset + position * args.sin_stride
-    cos_bits = load_bits(cos_row, pair, args.rotary_kind, rotated)
-    sin_bits = load_bits(sin_row, pair, args.rotary_kind, rotated)
-    page, within, has_slot = _locate(args, request, place, exists & (offset >= 0))
+    cos_bits = load_bits(cos_row, pair, rotary_kind, rotated)
+    sin_bits = load_bits(sin_row, pair, rotary_kind, rotated)
+    if part == _QUERIES:
+        page, within, has_slot = row, in_row, exists
+    else:
+        page, within, has_slot = _locate(args, request, place, exists & (offset >= 0))
 
-    scaled = pick(args.scaled, part) != 0
+    scaled = (args.scaled[part] != 0) & general
     converts = scaled | (source_kind != target_kind)
     if converts | (half > 0):
         a, b = to_float(bits_a, source_kind, cfg), to_float(bits_b, source_kind, cfg)
-        cos = to_float(cos_bits, args.rotary_kind, cfg)
-        sin = to_float(sin_bits, args.rotary_kind, cfg)
+        cos, sin = to_float(cos_bits, rotary_kind, cfg), to_float(sin_bits, rotary_kind, cfg)
         a, b = tl.where(rotated, a * cos - b * sin, a), tl.where(rotated, a * sin + b * cos, b)
         if scaled:
-            divisor = scale * pick(args.scale, part)
+            divisor = scale * args.scale[part]
             a, b = tl.div_rn(a, divisor), tl.div_rn(b, divisor)
         bits_a = tl.where(converts | rotated, from_float(a, target_kind), bits_a)
         bits_b = tl.where(converts | rotated, from_float(b, target_kind), bits_b)
 
-    queries = part == _QUERIES
-    target = pick_address(args.target, part)
-    target += tl.where(queries, row, page) * pick(args.target_page_stride, part)
-    target += tl.where(queries, in_row, within) * pick(args.target_token_stride, part)
-    target += head * pick(args.target_head_stride, part)
-    store_bits(target, dim_a, target_kind, bits_a, has_a & (queries | has_slot))
-    store_bits(target, dim_b, target_kind, bits_b, has_b & (queries | has_slot))
+    target = args.target[part] + page * args.target_page_stride[part]
+    target += within * args.target_token_stride[part] + head * args.target_head_stride[part]
+    store_bits(target, dim_a, target_kind, bits_a, has_a & has_slot)
+    store_bits(target, dim_b, target_kind, bits_b, has_b & has_slot)
 
 
 @triton.jit
 def xsplit_write_kv(args: tl.tuple, cfg: tl.constexpr) -> None:
+    wait_for_inputs(cfg)  # first, so that attention's launch overlaps all of this kernel
     block = tl.program_id(1)
-    if given(args.new_lengths) & (block == tl.num_programs(1) - 1):
-        wait_for_inputs(cfg)
+    if block < args.first_block[_VALUES]:
+        _write(args, _KEYS, cfg)
+    elif block < args.first_block[_QUERIES]:
+        _write(args, _VALUES, cfg)
+    elif given(args.new_lengths) & (block == tl.num_programs(1) - 1):
         if tl.program_id(0) < args.batch:
             _store_new_length(args, tl.program_id(0))
     else:
-        part = tl.where(block >= args.first_block[_VALUES], _VALUES, 0)
-        part = tl.where(block >= args.first_block[_QUERIES], _QUERIES, part)
-        _write(args, part, block - pick(args.first_block, part), cfg)
+        _write(args, _QUERIES, cfg)

@@ -4,7 +4,6 @@ Every buffer is compared whole, so a byte that is written out of place fails too
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -156,7 +155,9 @@ def _append(dtype: torch.dtype, paged: bool, ragged: bool, subject: Subject) -> 
         room = _noise(0, _PAGES, 2, 2, _PAGE, 51, dtype=dtype).to(device)
         k, v = _noise(1, 3, 2, 4, 48, dtype=dtype).to(device).chunk(2, 2)
         q = _noise(2, 3, 3, 5, 48, dtype=_BF16).to(device)
-        cos, sin = _noise(3, 12, 2, 20, dtype=_F32 if paged else dtype).to(device).unbind(1)
+        cos, sin = (
+            _noise(3, 12, 2, 20, dtype=_F32 if paged and ragged else dtype).to(device).unbind(1)
+        )
         call = Append(*_halves(room, 48, 48), k, v, indices(4, 0, 9), None, None, None, cos, sin)
         if paged:
             call = call._replace(table=indices([3, 1], [_PAGES, 2], [-1, 5]), interleaved=True)
@@ -189,20 +190,17 @@ def _append(dtype: torch.dtype, paged: bool, ragged: bool, subject: Subject) -> 
 def _drop_in(chunk: int, subject: Subject) -> float:
     """A graph of FlashAttention's call, whose attention reads what its append has just written."""
 
-    def build(device: torch.device) -> tuple[Tensor, Tensor, Callable[..., Any]]:
+    def build(device: torch.device) -> tuple[Tensor, Tensor, partial[Any]]:
         caches = _noise(0, 2, 6, 16, 2, 128, dtype=_BF16).to(device)
         q, k, v = _noise(1, 2, 2, 12, 128, dtype=_BF16).to(device).split([8, 2, 2], 2)
-        angles = _noise(2, 48, 64).to(device)
-        cos, sin = (f(angles.cpu()).to(device) for f in (torch.cos, torch.sin))
+        angles = _noise(2, 48, 64, dtype=_F32 if chunk else _BF16)
+        cos, sin = (f(angles).to(device) for f in (torch.cos, torch.sin))
         lengths = torch.tensor([31, 5], dtype=torch.int32, device=device)
         table = torch.tensor([[4, 0, 2], [5, 1, 3]], dtype=torch.int32, device=device)
-        options = {"causal": True, "attention_chunk": chunk, "return_softmax_lse": True}
-        arguments = (q, *caches, k, v, cos, sin, lengths)
-        return (
-            caches,
-            lengths,
-            partial(flash_attn_with_kvcache, *arguments, page_table=table, **options),
-        )
+        options: dict[str, Any] = {"attention_chunk": chunk, "return_softmax_lse": True}
+        options |= {"causal": True, "page_table": table}
+        arguments: tuple[Any, ...] = (q, *caches, k, v, cos, sin, lengths)
+        return caches, lengths, partial(flash_attn_with_kvcache, *arguments, **options)
 
     (caches, lengths, step), (want_caches, _, on_cpu) = build(subject.device), build(_CPU)
     graph = torch.cuda.CUDAGraph()
@@ -213,9 +211,9 @@ def _drop_in(chunk: int, subject: Subject) -> float:
     graph.replay()
     on_cpu()
     _require_same("the caches", caches, want_caches)
-    q, *_, cos, sin, before = on_cpu.args  # type: ignore[attr-defined]
+    q, *_, cos, sin, before = on_cpu.args
     q = append.Rotary(cos, sin, True, before).apply(q, append.Tokens.of(q, None), True, False)
-    table = on_cpu.keywords["page_table"]  # type: ignore[attr-defined]
+    table = on_cpu.keywords["page_table"]
     starts = before // chunk * chunk if chunk else None
     want = reference.decode(q, *want_caches, before + 2, table, seq_starts=starts, return_lse=True)
     return assert_close((out.cpu(), lse.mT.cpu()), want)
@@ -278,6 +276,7 @@ def cases() -> Cases:
         "copy": _Kv(),
         "rotary": _Kv(rotary_dim=128),
         "interleaved-partial": _Kv(_F16, _F16, 5, 72, 264, 20, True, _F32, index=torch.int32),
+        "all-float16": _Kv(_F16, _F16, 5, 72, 40, 20, True, _F16, index=torch.int32),
         "wide-rotary": _Kv(_F32, _F32, 1, 320, 16, 300, table=_F16),
         "scaled-bfloat16": _Kv(_F32, scales="heads"),
         "e4m3fn-rotary": _Kv(cache=e4m3fn, rotary_dim=64, scales="whole"),
@@ -289,6 +288,7 @@ def cases() -> Cases:
         yield Case(f"write_kv/every-value/{dtype_name(dtype)}", partial(_every_value, dtype))
     for name, options in {
         "paged": (_BF16, True, False),
+        "ragged-unpaged": (_BF16, False, True),
         "unpaged-e4m3fn": (e4m3fn, False, False),
         "ragged-paged-e4m3fnuz": (e4m3fnuz, True, True),
         "ragged-unpaged-e5m2": (e5m2, False, True),

@@ -91,9 +91,13 @@ def _kv_launch(
         return None
     scalars |= {"pages": pages, "page_size": page_size, "interleaved": call.interleaved}
     scalars["batch"] = len(call.lengths) if isinstance(call, Append) else 0
-    return _launch(
-        spec.WRITE_KV, (tokens, blocks + bool(batch)), pointers.split(), **lists, **scalars
-    )
+    kinds = {*lists["source_kind"], *lists["target_kind"]}
+    kinds.add(scalars.get("rotary_kind", min(kinds)))
+    ragged = isinstance(call, Append) and (call.k_bounds is not None or call.q_bounds is not None)
+    general = ragged or any(lists["scaled"]) or max(lists["width"]) > 2 * spec.KV_PAIRS
+    simple = None if general or len(kinds) > 1 else spec.SIMPLE_WRITE_KV.get(kinds.pop())
+    grid = (tokens, blocks + bool(batch))
+    return _launch(simple or spec.WRITE_KV, grid, pointers.split(), **lists, **scalars)
 
 
 def _rotary_fields(cos: Tensor | None, sin: Tensor | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from functools import cache
 from ..cache_formats import FORMATS, PACKED
 from ..targets import TARGETS, Target, target_for
 from .features import USUAL_FEATURES
-from .triton_small import SMALL_KERNELS, SmallKernel
+from .triton_small import SIMPLE_WRITE_KV, SMALL_KERNELS, SmallKernel
 from .triton_tilings import MERGE_TILINGS, Tiling, cache_kind, slabs, tilings
 from .variant import MERGE, KernelKey, Variant
 
@@ -186,7 +186,9 @@ def merge_variants(target: Target) -> tuple[Variant, ...]:
 
 def small_variant(target: Target, kernel: SmallKernel) -> Variant:
     threads, overlaps = kernel.warps * target.wave_size, _capability(target) >= 90
-    return Variant(kernel.name, "triton", kernel.source, threads, 1, {"overlaps": overlaps})
+    name = f"{kernel.name}_{kernel.cache}" if kernel.cache else kernel.name
+    defines: dict[str, int | str] = {"overlaps": overlaps, "cache": kernel.cache}
+    return Variant(name, "triton", kernel.source, threads, 1, defines)
 
 
 def variants(target: Target) -> Iterator[Variant]:
@@ -198,7 +200,8 @@ def variants(target: Target) -> Iterator[Variant]:
     if not target.shipped:
         keys = [key for key in keys if key.dtype == "bfloat16" and key.head_dim not in (64, 256)]
     yield from merge_variants(target)
-    yield from (small_variant(target, kernel) for kernel in SMALL_KERNELS.values())
+    for kernel in (*SMALL_KERNELS.values(), *SIMPLE_WRITE_KV.values()):
+        yield small_variant(target, kernel)
     yield from {v.name: v for key in keys for v in split_variants(target, key)}.values()
     for variant in split_variants(target, _COMMONEST_KEY) if target.shipped else ():
         yield from (adapted(variant, biased=True), adapted(variant, tree=True))

@@ -1,6 +1,6 @@
 """The small kernels, which write caches and merge states: their tiles and their arguments.
 
-Each has one variant, so dtypes and widths are values in its struct. Strides count bytes.
+Dtypes and widths are values in the struct, so one variant serves all. Strides count bytes.
 """
 
 import struct
@@ -25,6 +25,7 @@ class SmallKernel(NamedTuple):
     warps: int
     pointers: tuple[Field, ...]
     scalars: tuple[Field, ...]  # widest first, so that none needs padding
+    cache: str = ""  # the dtype of a variant that serves only the simplest calls
 
     @property
     def source(self) -> str:
@@ -96,4 +97,7 @@ MERGE_STATES = SmallKernel(
     ),
 )
 
+SIMPLE_WRITE_KV = {
+    KINDS.index(element): WRITE_KV._replace(cache=element.name) for element in (BFLOAT16, FLOAT16)
+}
 SMALL_KERNELS = {kernel.source: kernel for kernel in (WRITE_KV, WRITE_LATENTS, MERGE_STATES)}
