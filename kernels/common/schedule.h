@@ -36,14 +36,16 @@ class Schedule {
   DEVICE explicit Schedule(const Args& args) {
     if (cuts_queries(args)) {
       find_share(args, [&](int index) { return load_of_passes(args, index); });
-    } else if (deals_requests(args)) {
-      request_ = block_y(), share_ = 1;
+    } else if (never_splits(args)) {
+      deal_requests(args);
     } else if (args.batch > 1 || !find_lone_share(args)) {
       find_share(args, [&](int index) { return load_of_whole(args, index); });
     }
   }
 
-  // Moves to the block's next split, if it has one.
+  // Moves to the block's next split, if it has one. With kRuns, that stands for all the fixed
+  // splits of the request that the block takes in a row.
+  template <bool kRuns = false>
   DEVICE bool next(const Args& args, Request& request, Split& split) {
     while (offset_ < share_) {
       request = Request::load<kSparse>(args, request_);
@@ -51,7 +53,7 @@ class Schedule {
       int2 from, to;
       const bool found = (kFolds ? spreads(args) : args.mode == kBalanced)
                              ? cut_share(args, request, split, from, to)
-                             : take_fixed(args, request, split, from, to);
+                             : take_fixed<kRuns>(args, request, split, from, to);
       if (!found) continue;
       split.first_tile = request.first_tile() + from.x;
       split.main_tiles = to.x - from.x;
@@ -64,7 +66,7 @@ class Schedule {
 
   // One past the last split number of the request that next() has just begun.
   DEVICE int end_number(const Args& args, const Request& request, const Split& split) const {
-    if (split.last) return split.number + 1;
+    if (split.last) return split.number + split.count;
     if (kFolds || args.mode != kBalanced) return FixedSplits(args, request).end;
     return divide((share_begin(block_y()) + offset_ - gap_) * teams_ - 1, total_) + 1;
   }
@@ -72,9 +74,14 @@ class Schedule {
  private:
   DEVICE static bool cuts_queries(const Args& args) { return args.pass_tokens; }
 
-  // Where nothing is split, the hardware's own dealing of blocks balances best.
-  DEVICE static bool deals_requests(const Args& args) {
-    return args.split_limit == 1 && !cuts_queries(args) && !(kFolds && args.spread_limit);
+  DEVICE static bool never_splits(const Args& args) {
+    return args.split_limit == 1 && !(kFolds && args.spread_limit);
+  }
+
+  // The teams take whole requests in turn.
+  DEVICE void deal_requests(const Args& args) {
+    request_ = block_y(), teams_ = 0;
+    share_ = request_ < args.batch ? __INT_MAX__ : 0;
   }
 
   // The total is 0 where the line was never summed, and that is not spread.
@@ -116,15 +123,18 @@ class Schedule {
   DEVICE void find_share(const Args& args, LoadOf load_of) {
     const auto first = load_of(lane_id());
     u64 tiles = first.tiles, passes = first.passes;
+    u32 longest = first.tiles;
     _Pragma("unroll 2") for (int base = kLanes; base < args.batch; base += kLanes) {
       const auto load = load_of(base + lane_id());
-      tiles += load.tiles, passes += load.passes;
+      tiles += load.tiles, passes += load.passes, longest = max(longest, u32(load.tiles));
     }
     total_ = warp_sum(tiles);
     passes = cuts_queries(args) ? warp_sum(passes) : u32(args.batch);
-    teams_ = live_teams(args, passes);
+    longest = warp_max(longest);
+    const bool uneven = cuts_queries(args) || total_ != passes * longest;
+    teams_ = live_teams(args, uneven ? args.teams : args.even_teams, passes);
+    if (!cuts_queries(args) && stay_whole(args, longest)) return deal_requests(args);
     if (block_y() >= teams_) return;
-    const bool uneven = cuts_queries(args) || total_ != passes * from_lane(first.tiles, 0);
     if (uneven && !spreads(args) && total_ >= kGapsInAShare * kGap * teams_)
       gap_ = kGap, total_ += kGap * passes;
     // Odd lanes take the share's end, so that the two divisions cost the time of one.
@@ -133,8 +143,13 @@ class Schedule {
     find_request(args, begin, first.with_gaps(gap_), load_of);
   }
 
-  DEVICE u32 live_teams(const Args& args, u64 passes) const {
-    const u64 teams = min(u64(args.teams), total_);
+  DEVICE bool stay_whole(const Args& args, u64 longest) const {
+    const u32 turns = divide_small(args.batch - 1, args.teams) + 1;
+    return args.split_tiles && turns * longest * teams_ <= total_ + u32(args.split_tiles * teams_);
+  }
+
+  DEVICE u32 live_teams(const Args& args, u64 most, u64 passes) const {
+    const u64 teams = min(most, total_);
     if (args.mode != kBalanced || !teams) return teams;
     return min(teams, passes * max(u64{1}, divide(total_, passes * u32(args.min_tiles))));
   }
@@ -172,8 +187,9 @@ class Schedule {
 
   DEVICE void leave(const Args& args, const Request& request) {
     number_ = -1;
-    if (deals_requests(args)) {
-      request_ += args.teams, offset_ = request_ >= args.batch;
+    if (!teams_) {
+      request_ += args.teams;
+      if (request_ >= args.batch) share_ = 0;
       return;
     }
     offset_ += request.cost() + gap_;
@@ -192,13 +208,20 @@ class Schedule {
     return true;
   }
 
+  template <bool kRuns>
   DEVICE bool take_fixed(const Args& args, const Request& request, Split& split, int2& from,
                          int2& to) {
     const FixedSplits splits(args, request);
     if (number_ < 0) number_ = offset_ < 0 ? splits.first_at_or_after(-offset_) : splits.first;
-    split = {number_, number_ == splits.first, number_ == splits.end - 1};
+    int end = number_ + 1;
+    if (kRuns && end < splits.end) {
+      const i64 left = share_ - offset_;
+      end = left >= request.cost() ? splits.end : max(end, splits.first_at_or_after(left));
+    }
+    split = {number_, number_ == splits.first, end == splits.end};
+    split.count = end - number_;
     from = splits.tiles_before(number_);
-    to = splits.tiles_before(++number_);
+    to = splits.tiles_before(number_ = end);
     const bool found = split.number < splits.end && offset_ + from.x + from.y < share_;
     if (number_ >= splits.end || offset_ + to.x + to.y >= share_) leave(args, request);
     return found;
@@ -207,7 +230,7 @@ class Schedule {
   u64 total_ = 0;   // the length of the line
   i64 share_ = 0;   // tiles in this team's share
   i64 offset_ = 0;  // where the current pass begins, from the start of the share
-  u32 teams_ = 0;
+  u32 teams_ = 0;   // that share the line; 0 where requests are dealt
   int gap_ = 0, request_ = 0;
   int query_ = 0;    // the current pass's first, within its request
   int number_ = -1;  // the current pass's next split

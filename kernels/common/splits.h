@@ -8,9 +8,10 @@ struct Split {
   bool first, last;     // among the splits of its request
   bool spread = false;  // it is only a run of tiles, and `number` the first's place on the line
   int first_tile = 0, main_tiles = 0, first_extra_tile = 0, extra_tiles = 0;
+  int count = 1;  // of a run: how many neighbouring splits it stands for
 
   DEVICE int tiles() const { return main_tiles + extra_tiles; }
-  DEVICE bool whole() const { return first && last; }
+  DEVICE bool whole() const { return first && last && count == 1; }
 };
 
 // The borders are those of the whole request, so that its passes change no bit.

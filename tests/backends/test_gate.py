@@ -11,9 +11,8 @@ from xsplit._cli import main
 from xsplit._eager import attention as _requests
 from xsplit._gate import GateFailure, Mla, Subject, all_cases, graphs, large
 from xsplit._gate.subject import EVERY_POLICY
-from xsplit._planning import launch, layout
+from xsplit._planning import launch
 from xsplit._planning.rules import UNSPLIT
-from xsplit._planning.schedule import split_batch
 from xsplit._runtime import dispatch as _dispatch
 from xsplit._runtime import drivers as _drivers
 from xsplit._runtime.backends import torch_split
@@ -162,7 +161,13 @@ def round_by_longest_query(patch):
 
 
 def never_split(patch):
-    patch.setattr(layout, "split_batch", lambda rule, *rest: split_batch(UNSPLIT, *rest))
+    run = torch_split._run
+
+    def unsplit(problem, layout, *rest):
+        routes = tuple(route._replace(schedule=UNSPLIT) for route in layout.routes)
+        run(problem, replace(layout, routes=routes), *rest)
+
+    patch.setattr(torch_split, "_run", unsplit)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +186,7 @@ def never_split(patch):
         (never_split, "decode/random/mha", "the schedule says"),
     ],
 )
-def test_planted_fault_is_caught(plant, name, complaint, monkeypatch):
+def test_planted_fault_is_caught(plant, name, complaint, monkeypatch, fresh_dispatch):
     plant(monkeypatch)
     with pytest.raises(GateFailure, match=re.escape(complaint)):
         CASES[name].run(Subject("torch", torch.device("cpu"), EVERY_POLICY))

@@ -190,6 +190,23 @@ def test_a_million_keys_still_spread_over_half_of_the_teams(shape, policy):
     assert busiest_teams_tiles([own]) <= 2.2 * share
 
 
+def test_one_grid_keeps_short_requests_whole_and_splits_a_long_one():
+    short, with_long = (
+        scheduled(LLAMA, "tuned", [(first, 1)] + [(250, 1)] * 29) for first in (250, 90000)
+    )
+    assert short[0].route == with_long[0].route
+    assert {len(each.splits) for each in short} == {1}
+    assert len(with_long[0].splits) > 20
+
+
+def test_equal_requests_begin_where_shares_begin_and_others_use_every_team():
+    equal, unequal = (
+        scheduled(LLAMA, "tuned", [(first, 1)] + [(9000, 1)] * 14) for first in (9000, 30000)
+    )
+    assert {len(each.splits) for each in equal} == {2}
+    assert unequal[-1].splits[-1].team == unequal[0].route.teams - 1 > 30
+
+
 def test_two_teams_are_not_rounded_down_to_one():
     many_heads = xsplit.GqaShape(128, 128, 128, torch.bfloat16)
     assert explain(H100, many_heads, TUNED, [90000, 50, 50]).launch.layout.merges
@@ -259,6 +276,14 @@ def test_pin_leaves_no_partial_result_for_short_lists_in_a_full_batch():
     assert one.spread_tiles == 20 and not one.launch.layout.merges
     assert many.launch.scratch.size == 0
     assert one.route.kernel.family == many.route.kernel.family
+
+
+@pytest.mark.parametrize("policy", [PIN, Options("per_token", None, None)])
+def test_lists_of_many_heads_are_spread_alone_and_stay_whole_in_a_full_batch(policy):
+    shape = xsplit.SparseShape(128, "v32")
+    few, many = (explain(H100, shape, policy, [2048] * rows) for rows in (2, 256))
+    assert few.spread_tiles == 64 and few.route.kernel.rows == 64
+    assert many.launch.scratch.size == 0
 
 
 def test_only_an_invariant_policys_own_rule_folds():

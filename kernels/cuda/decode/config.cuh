@@ -8,6 +8,7 @@ namespace decode {
 constexpr Element kCache = Element::XSPLIT_CACHE;
 constexpr int kDims = XSPLIT_DIMS;
 constexpr int kStages = XSPLIT_STAGES;
+constexpr int kSharedBudget = XSPLIT_SHARED_BUDGET;  // bytes, for one block
 
 constexpr bool kFp8 = is_fp8(kCache);
 constexpr Element kProduct = kFp8 ? Element::kFloat16 : kCache;  // what the tensor cores take

@@ -13,18 +13,33 @@ namespace decode {
 
 constexpr float kWeightScale = kProduct == Element::kFloat16 ? kFloat16WeightScale : 1;
 
-union alignas(128) WarpShared {
-  struct {
-    char ring[kStages * kStageBytes];
-    int pages[kStages][kWarpKeys], high_words[kStages][kWarpKeys];
-    unsigned present[kStages];  // a bit for each key that was read
-  };
-  // Once the split's last tile is done.
-  struct {
-    float outputs[kRows * kOutputPitch];
-    float maxima[kRows], sums[kRows];
-  };
+struct alignas(128) Ring {
+  char stages[kStages * kStageBytes];
+  int pages[kStages][kWarpKeys], high_words[kStages][kWarpKeys];
+  unsigned present[kStages];  // a bit for each key that was read
 };
+
+// A warp's share of a split.
+struct alignas(16) WarpResult {
+  float outputs[kRows * kOutputPitch];
+  float maxima[kRows], sums[kRows];
+};
+
+// Where both fit, the ring stays full while one split ends and its neighbour begins.
+struct RingBesideResult {
+  Ring ring;
+  WarpResult result;
+};
+
+union RingThenResult {
+  Ring ring;
+  WarpResult result;
+};
+
+constexpr int kOtherBytes = kRows * (2 * kDims + 64) + 1024;
+constexpr bool kRuns =
+    kRowGroups <= 2 && kWarps * sizeof(RingBesideResult) + kOtherBytes <= kSharedBudget;
+using WarpShared = std::conditional_t<kRuns, RingBesideResult, RingThenResult>;
 
 struct BlockShared {
   WarpShared warps[kWarps];
@@ -60,7 +75,7 @@ class Loader {
     return table_.look_up_high_word(args_, key) ? kNoPage : page;
   }
 
-  DEVICE int copied_page(int step, const WarpShared& own, int stage) const {
+  DEVICE int copied_page(int step, const Ring& own, int stage) const {
     const int key = own_key_ + step * kTile, i = lane_id() % kWarpKeys;
     if (table_.has_high_word(args_, key) &&
         table_.copied_page(args_, key, i, own.high_words[stage]))
@@ -69,12 +84,12 @@ class Loader {
   }
 
   // Fills a stage, and fetches the page id of the step that will refill it.
-  DEVICE void copy(int step, int page, WarpShared& own, int stage) const {
+  DEVICE void copy(int step, int page, Ring& own, int stage) const {
     if (step < steps_) {
       const int key = own_key_ + step * kTile;
       if (args_.draft_mask && is_unused_draft(args_, request_, key)) page = kNoPage;
       const Source row = locate_key(args_, head_, page_stride_, token_stride_, page, key);
-      copy_rows<kPitch>(shared_address(own.ring) + stage * kStageBytes, row,
+      copy_rows<kPitch>(shared_address(own.stages) + stage * kStageBytes, row,
                         args_.flags & kUnaligned);
       const unsigned present = __ballot_sync(kAllLanes, row.present);
       if (lane_id() == 0) own.present[stage] = present;
@@ -129,7 +144,7 @@ struct Softmax {
     }
   }
 
-  DEVICE void store(WarpShared& own) const {
+  DEVICE void store(WarpResult& own) const {
 #pragma unroll
     for (int i = 0; i < 2 * kRowGroups; ++i) {
       float sum = sums[i / 2][i % 2];
@@ -213,10 +228,46 @@ class QueryGroup {
   float k_scale_;
 };
 
-// Each warp's share of one split, left in its shared memory.
+// Writes the split that comes `later` ones after the first of a run.
+DEVICE void merge_warps(const Args& args, const Request& request, const Split& split,
+                        const RowTile& rows, int later, const BlockShared& shared) {
+  constexpr int kRowThreads = kThreads / 8 < kDims / 4 ? kThreads / 8 : kDims / 4;
+  const int first_dim = threadIdx.x % kRowThreads * 4, live_rows = rows.live_rows(args, request);
+#pragma unroll 1
+  for (int r = threadIdx.x / kRowThreads; r < live_rows; r += kThreads / kRowThreads) {
+    RowOutlet outlet = shared.outlets[r];
+    if (kRuns) outlet.place.skip_splits(args, later);
+    float highest = kLowest, sum = 0, weights[kWarps];
+#pragma unroll
+    for (const WarpShared& warp : shared.warps) highest = fmaxf(highest, warp.result.maxima[r]);
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) {
+      weights[w] = fast_exp2(shared.warps[w].result.maxima[r] - highest);
+      sum = fmaf(shared.warps[w].result.sums[r], weights[w], sum);
+    }
+    const Normaliser normaliser(highest, sum);
+    float4 outs[kDims / 4 / kRowThreads] = {};
+#pragma unroll
+    for (int i = 0; i < kDims / 4 / kRowThreads; ++i) {
+#pragma unroll
+      for (int w = 0; w < kWarps; ++w) {
+        const float* dims = shared.warps[w].result.outputs + r * kOutputPitch + first_dim;
+        add_scaled(outs[i], reinterpret_cast<const float4*>(dims)[i * kRowThreads], weights[w]);
+      }
+    }
+    outlet.writer(args, split, normaliser.lse2, first_dim == 0).write([&](auto store) {
+#pragma unroll
+      for (int i = 0; i < kDims / 4 / kRowThreads; ++i) {
+        store(first_dim + 4 * i * kRowThreads, scaled(outs[i], normaliser.factor / kWeightScale));
+      }
+    });
+  }
+}
+
+// A run of splits.
 DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Request& request,
                    const Split& split, const RowTile& rows, int warp, BlockShared& shared) {
-  WarpShared& own = shared.warps[warp];
+  Ring& own = shared.warps[warp].ring;
   const int first_key = split.first_tile * kTile + warp * kWarpKeys, steps = split.main_tiles;
   const Loader loader(args, request, split, rows.kv_head, first_key);
 
@@ -239,68 +290,45 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
   if (warp < kRowGroups) group.store(args, request, warp, shared);
   __syncthreads();
 
-  Softmax softmax;
-  Output output;
-#pragma unroll 1
-  for (int step = 0, stage = 0; step < steps; ++step) {
-    wait_for_copies<kStages - 1>();
-    __syncwarp();
-    const uint32_t tile = shared_address(own.ring) + stage * kStageBytes;
-    const auto keys = keys_in<kPitch>(tile), values = values_in<kPitch>(tile).down(kWarpKeys);
-    const int next_page = loader.copied_page(step + kStages, own, stage);
-
-    Scores scores = {};
-    multiply_keys<kCache, kDims>(scores, keys,
-                                 [&](int n, int i) { return shared.queries[n][i][lane_id()]; });
-    apply_options(args, request, shared, first_key + step * kTile, own.present[stage], scores);
-    uint2 weights[kRowGroups];
-    softmax.weigh(scores, output, weights);
-    if constexpr (kFp8) {
-      output.add_fp8<kProduct>(values, weights, ValuesAsFloat16<kCache>{});
-    } else {
-      output.add<kProduct>(values, weights);
+  int step = 0, stage = 0;
+  NO_UNROLL for (int later = 0; later < (kRuns ? split.count : 1); ++later) {
+    int end = steps;
+    if (kRuns && later + 1 < split.count) {
+      end = FixedSplits(args, request).tiles_before(split.number + later + 1).x;
+      end += request.first_tile() - split.first_tile;
     }
+    Softmax softmax;
+    Output output;
+    NO_UNROLL for (; step < end; ++step) {
+      wait_for_copies<kStages - 1>();
+      __syncwarp();
+      const uint32_t tile = shared_address(own.stages) + stage * kStageBytes;
+      const auto keys = keys_in<kPitch>(tile), values = values_in<kPitch>(tile).down(kWarpKeys);
+      const int next_page = loader.copied_page(step + kStages, own, stage);
 
-    __syncwarp();
-    loader.copy(step + kStages, next_page, own, stage);
-    stage = stage == kStages - 1 ? 0 : stage + 1;
-  }
-  __syncwarp();
-  output.store<kOutputPitch>(own.outputs, kFp8);
-  softmax.store(own);
-}
-
-DEVICE void merge_warps(const Args& args, const Request& request, const Split& split,
-                        const RowTile& rows, const BlockShared& shared) {
-  constexpr int kRowThreads = kThreads / 8 < kDims / 4 ? kThreads / 8 : kDims / 4;
-  const int first_dim = threadIdx.x % kRowThreads * 4, live_rows = rows.live_rows(args, request);
-#pragma unroll 1
-  for (int r = threadIdx.x / kRowThreads; r < live_rows; r += kThreads / kRowThreads) {
-    const RowOutlet outlet = shared.outlets[r];
-    float highest = kLowest, sum = 0, weights[kWarps];
-#pragma unroll
-    for (const WarpShared& warp : shared.warps) highest = fmaxf(highest, warp.maxima[r]);
-#pragma unroll
-    for (int w = 0; w < kWarps; ++w) {
-      weights[w] = fast_exp2(shared.warps[w].maxima[r] - highest);
-      sum = fmaf(shared.warps[w].sums[r], weights[w], sum);
-    }
-    const Normaliser normaliser(highest, sum);
-    float4 outs[kDims / 4 / kRowThreads] = {};
-#pragma unroll
-    for (int i = 0; i < kDims / 4 / kRowThreads; ++i) {
-#pragma unroll
-      for (int w = 0; w < kWarps; ++w) {
-        const float* dims = shared.warps[w].outputs + r * kOutputPitch + first_dim;
-        add_scaled(outs[i], reinterpret_cast<const float4*>(dims)[i * kRowThreads], weights[w]);
+      Scores scores = {};
+      multiply_keys<kCache, kDims>(scores, keys,
+                                   [&](int n, int i) { return shared.queries[n][i][lane_id()]; });
+      apply_options(args, request, shared, first_key + step * kTile, own.present[stage], scores);
+      uint2 weights[kRowGroups];
+      softmax.weigh(scores, output, weights);
+      if constexpr (kFp8) {
+        output.add_fp8<kProduct>(values, weights, ValuesAsFloat16<kCache>{});
+      } else {
+        output.add<kProduct>(values, weights);
       }
+
+      __syncwarp();
+      loader.copy(step + kStages, next_page, own, stage);
+      stage = stage == kStages - 1 ? 0 : stage + 1;
     }
-    outlet.writer(args, split, normaliser.lse2, first_dim == 0).write([&](auto store) {
-#pragma unroll
-      for (int i = 0; i < kDims / 4 / kRowThreads; ++i) {
-        store(first_dim + 4 * i * kRowThreads, scaled(outs[i], normaliser.factor / kWeightScale));
-      }
-    });
+    __syncwarp();
+    WarpResult& result = shared.warps[warp].result;
+    output.store<kOutputPitch>(result.outputs, kFp8);
+    softmax.store(result);
+    __syncthreads();
+    merge_warps(args, request, split, rows, later, shared);
+    __syncthreads();
   }
 }
 
@@ -315,14 +343,11 @@ KERNEL {
   specialised<kRows <= 16>(args, [&](const Args& args) {
     const auto work = [&](auto& schedule, auto& request, auto& split, auto& rows) {
       attend(args, schedule, request, split, rows, warp, shared);
-      __syncthreads();
-      merge_warps(args, request, split, rows, shared);
-      __syncthreads();
     };
     if constexpr (kRowGroups > 2) {
       for_each_split<false>(args, work, ParkInWarp<false>{shared.walks[warp]});
     } else {
-      for_each_split<false>(args, work);
+      for_each_split<false, kRuns>(args, work);
     }
   });
 }

@@ -16,8 +16,7 @@ class TileOutputs {
         main_tiles_(spread.split.main_tiles),
         tiles_(spread.split.tiles()),
         pitch_(TileOutput::rows(args)),
-        skipped_(spread.request.main_tiles() - spread.split.first_tile - main_tiles_ +
-                 spread.split.first_extra_tile) {}
+        skipped_(spread.skipped()) {}
 
   DEVICE float4 add_up(int dim, OutputFold& folded) const {
     float4 out = {};

@@ -9,6 +9,11 @@ struct SpreadSplit {
   Request request;
   Split split;
   int place;  // of its request's first tile
+
+  // The tiles of other splits that lie between this one's main and extra tiles on the line.
+  DEVICE int skipped() const {
+    return request.main_tiles() - split.first_tile - split.main_tiles + split.first_extra_tile;
+  }
 };
 
 // Calls `visit(SpreadSplit)` for the block's share of the splits, if tiles were spread. `visit`

@@ -7,17 +7,15 @@
 #include "cuda/fold/arithmetic.cuh"
 #include "cuda/fold/spread.cuh"
 #include "cuda/fold/tile_weights.cuh"
-#include "cuda/shared/tiles.cuh"
+#include "cuda/fold/values.cuh"
 
 namespace fold {
-
-using namespace latent_wgmma;
 
 constexpr int kAdderThreads = 2 * kGroupThreads;
 constexpr int kRingStages = 3, kStageTiles = 4;
 constexpr int kFillerThreads = kStep * kStageTiles;
 constexpr int kBlockDims = 64, kGroupDims = kBlockDims / 2, kSlices = kValueDims / kBlockDims;
-static_assert(!kSparse && kThreads == kAdderThreads + kGroupThreads + kFillerThreads);
+static_assert(kThreads == kAdderThreads + kGroupThreads + kFillerThreads);
 
 using Sums = float[kGroupDims / 2];
 
@@ -46,34 +44,53 @@ struct FinisherMemory {
 };
 
 DEVICE int row_tile() { return blockIdx.x / kSlices; }
-DEVICE int first_dim() { return blockIdx.x % kSlices * kBlockDims; }
+DEVICE int slice() { return blockIdx.x % kSlices; }
+DEVICE int first_dim() { return slice() * kBlockDims; }
 
 // `turn` counts the stages that the block has been through.
 DEVICE void fill(const Args& args, const SpreadSplit& spread, FinisherMemory& shared, int warp,
                  unsigned turn) {
   const LatentKeys keys(args, spread.request, spread.split);
   const int own_tile = warp / 2, half = warp % 2, key = 32 * half + lane_id();
+  const int tiles = spread.split.tiles();
+  const auto own_values = [&](unsigned stage) {
+    return shared_address(shared.stages[stage][own_tile].values) + half * kPanelBytes / 2;
+  };
+  const auto widen = [&](int tile, unsigned stage) {
+    if (tile < tiles) {
+      keys.is_fnuz(tile) ? widen_values<Element::kE4m3fnuz>(own_values(stage), slice())
+                         : widen_values<Element::kE4m3fn>(own_values(stage), slice());
+    }
+    shared.filled[stage].arrive();
+  };
   WideIndex found = keys.look_up(own_tile, key);
-#pragma unroll 1
-  for (int first = 0; first < spread.split.tiles(); first += kStageTiles, ++turn) {
-    const int tile = first + own_tile;
-    Source values = keys.locate(tile, key, found).record;
-    values.bytes += 2 * first_dim();
+  int tile = own_tile;
+  NO_UNROLL for (; tile - own_tile < tiles; tile += kStageTiles, ++turn) {
+    const LatentKey located = keys.locate(tile, key, found);
     found = keys.look_up(tile + kStageTiles, key);
     const unsigned stage = turn % kRingStages;
     shared.emptied[stage].wait((turn / kRingStages + 1) % 2);
-    if (tile < spread.split.tiles()) {
-      const uint32_t to = shared_address(shared.stages[stage] + own_tile);
-      const char* weights =
-          TileWeights::of(args, spread.place + spread.split.first_tile + tile, row_tile())->panel;
-#pragma unroll
-      for (int byte = 0; byte < sizeof(TileWeights); byte += 16 * kStep)
-        copy_async<16>(to + kPanelBytes + byte + 16 * key, weights + byte + 16 * key, true);
-      copy_rows<128>(to + half * kPanelBytes / 2, values, args.flags & kUnaligned);
+    if (tile < tiles) {
+      const int place = spread.place + spread.split.first_tile + tile +
+                        (keys.in_extra(tile) ? spread.skipped() : 0);
+      const char* weights = TileWeights::of(args, place, row_tile())->panel;
+      const uint32_t to = shared_address(&shared.stages[stage][own_tile].weights);
+      UNROLL for (int byte = 0; byte < sizeof(TileWeights); byte += 16 * kStep) {
+        copy_async<16>(to + byte + 16 * key, weights + byte + 16 * key, true);
+      }
+      copy_values(args, own_values(stage), located, slice());
     }
-    shared.filled[stage].await_copies();
-    shared.filled[stage].arrive();
+    if (!is_coded(slice())) {
+      shared.filled[stage].await_copies();
+      shared.filled[stage].arrive();
+      continue;
+    }
+    // Codes are widened one stage late, so that the next are on their way meanwhile.
+    commit_copies();
+    if (tile > own_tile) wait_for_copies<1>(), widen(tile - kStageTiles, (turn - 1) % kRingStages);
   }
+  if (is_coded(slice()) && tiles > 0)
+    wait_for_copies<0>(), widen(tile - kStageTiles, (turn - 1) % kRingStages);
 }
 
 DEVICE void scale(const SpreadSplit& spread, FinisherMemory& shared, unsigned turn) {
@@ -189,7 +206,8 @@ KERNEL {
   const int warp = warp_id();
   const RowTile rows(0, row_tile() * kRows);
   unsigned turn = 0;
-  for_each_spread_split<false>(args, [&](const SpreadSplit& spread) {
+  for_each_spread_split<kSparse>(args, [&](const SpreadSplit& spread) {
+    if (kSparse) wait_for_predecessor();
     let_successor_launch();
     if (rows.live_rows(args, spread.request) <= 0) return;
     if (warp < 8) {

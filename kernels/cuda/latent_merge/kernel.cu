@@ -9,21 +9,12 @@
 namespace latent_merge {
 
 using merge::kBatch;
+using merge::Splits;
 
-// The splits of a token that are to be merged.
-struct Splits {
-  int first, end;
-
-  // Where the first batch begins, as in merge/kernel.cu.
-  DEVICE int base(const Args& args) const {
-    return args.mode == kBalanced ? first : first & -kBatch;
-  }
-
-  DEVICE int parts(const Args& args) const {
-    const int loads = (end - base(args)) * kRuns;
-    return loads <= kMostLoads ? 1 : loads <= 2 * kMostLoads ? 2 : 4;
-  }
-};
+DEVICE int parts_of(const Args& args, Splits splits) {
+  const int loads = (splits.end - splits.base(args, kBatch)) * kRuns;
+  return loads <= kMostLoads ? 1 : loads <= 2 * kMostLoads ? 2 : 4;
+}
 
 // kParts warps share each row.
 template <int kParts>
@@ -40,7 +31,7 @@ DEVICE void merge_part(const Args& args, int token, int part, Splits splits) {
   const i64 step = i64{args.split_slots} * args.q_heads;
 
   merge::State states[kOwnRuns];
-  int base = splits.base(args);
+  int base = splits.base(args, kBatch);
   NO_UNROLL do {
     const i64 index = partial_index(args, row, base);
     const float *lse = Scratch::lse(args, index), *out = Scratch::out(args, index) + first_dim;
@@ -82,18 +73,14 @@ KERNEL {
   NO_UNROLL for (int base = blockIdx.y; base < kRuns * tokens; base += kLanes * gridDim.y) {
     const u32 item = base + lane_id() * gridDim.y;
     const int part = item / tokens, token = args.token_begin + item - part * tokens;
-    // Bad query bounds can leave a record unwritten, and it must not lead out of scratch.
-    const int2 record = Scratch::records(args)[token];
-    const int first = clamp(record.x, 0, args.split_limit);
-    const Splits own = {
-        first, OwnedTokens(args).hold(token) ? clamp(record.y, first, args.split_limit) : first};
-    u32 lanes = __ballot_sync(kAllLanes, own.end - first != 1 && part < own.parts(args));
+    const Splits own = Splits::of(args, OwnedTokens(args), token);
+    u32 lanes = __ballot_sync(kAllLanes, own.end - own.first != 1 && part < parts_of(args, own));
     NO_UNROLL for (; lanes; lanes &= lanes - 1) {
       const auto chosen = [&](int value) {
         return __shfl_sync(kAllLanes, value, __ffs(lanes) - 1);
       };
       const Splits splits = {chosen(own.first), chosen(own.end)};
-      const int parts = splits.parts(args), its_token = chosen(token), its_part = chosen(part);
+      const int parts = parts_of(args, splits), its_token = chosen(token), its_part = chosen(part);
       parts == 1   ? merge_part<1>(args, its_token, its_part, splits)
       : parts == 2 ? merge_part<2>(args, its_token, its_part, splits)
                    : merge_part<4>(args, its_token, its_part, splits);

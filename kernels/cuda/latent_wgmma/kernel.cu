@@ -29,6 +29,7 @@ DEVICE void add_step(RingMemory& shared, Feed& feed, int step, Turn turn, int ha
 
 // Leaves a step's weights to fold/weights.cu.
 DEVICE void spread_step(const Args& args, RingMemory& shared, Feed& feed, int step, Turn turn) {
+  feed.widen<0>(step + 1, turn.next().stage()), feed.widen<1>(step + 1, turn.next().stage());
   shared.weighed[turn.stage()].wait(turn.phase());
   const auto* from = reinterpret_cast<const uint4*>(shared.stages[turn.stage()] + kLastPanel);
   char* to = spread_weights(args, shared, step)->panel;
@@ -41,16 +42,17 @@ DEVICE void spread_step(const Args& args, RingMemory& shared, Feed& feed, int st
   feed.copy(step + kStages, turn.stage());
 }
 
+DEVICE void spread_split(const Args& args, RingMemory& shared, Turn& turn) {
+  Feed feed(args, shared, turn);
+  turn = turn.next();
+  NO_UNROLL for (int step = 0; step < feed.steps(); ++step, turn = turn.next()) {
+    spread_step(args, shared, feed, step, turn);
+  }
+}
+
 DEVICE void add_split(const Args& args, int half, RingMemory& shared, Turn& turn) {
   Feed feed(args, shared, turn);
   turn = turn.next();
-
-  if (is_spread(shared)) {
-#pragma unroll 1
-    for (int step = 0; step < feed.steps(); ++step, turn = turn.next())
-      spread_step(args, shared, feed, step, turn);
-    return;
-  }
   Output output;
 #pragma unroll 1
   for (int step = 0; step < feed.steps(); ++step, turn = turn.next())
@@ -105,6 +107,12 @@ KERNEL {
   } else {
     shrink_registers<kValueRegisters>();
     wait_for_predecessor();
-    while (take_over(shared)) add_split(args, warp / 4 - 1, shared, turn);
+    // A block's splits are all spread, or none is.
+    bool busy = take_over(shared);
+    if (busy && is_spread(shared)) {
+      for (; busy; busy = take_over(shared)) spread_split(args, shared, turn);
+    } else {
+      for (; busy; busy = take_over(shared)) add_split(args, warp / 4 - 1, shared, turn);
+    }
   }
 }

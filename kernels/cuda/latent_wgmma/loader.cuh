@@ -5,11 +5,10 @@
 #pragma once
 
 #include "cuda/latent_wgmma/ring.cuh"
-#include "cuda/shared/tiles.cuh"
+#include "cuda/latent_wgmma/widening.cuh"
 
 namespace latent_wgmma {
 
-constexpr int kFp8Panels = kFp8Dims / 64;
 // A key's fp8 dims and then its scales wait in its row of these panels. Widening runs through the
 // panels twice as fast, and overwrites only what it has read.
 constexpr int kFirstRawPanel = 3;
@@ -145,7 +144,7 @@ DEVICE void widen_row(uint32_t stage, int i, unsigned leads) {
   const auto load = [&](int j) {
     return Raw{{load_shared_pair(halves[0] + j * kPanelBytes),
                 load_shared_pair(halves[1] + j * kPanelBytes)},
-               load_shared_word(scales + (kFormat == Format::kV4 ? j / 2 : j) * 4)};
+               load_shared_word(scales + scale_offset(2 * j))};
   };
   Raw next = load(0);
 #pragma unroll
@@ -157,17 +156,8 @@ DEVICE void widen_row(uint32_t stage, int i, unsigned leads) {
     for (int half = 0; half < 2; ++half) {
       const int panel = 2 * j + half;
       if (panel >= kFp8Panels) continue;
-      const float scale = kFormat == Format::kV4 ? power_of_two(now.scales >> panel % 4 * 8 & 0xff)
-                                                 : __uint_as_float(now.scales);
-      const auto scaled_pair = [=](uint32_t pair) {
-        return pack<kWide>(float16_to_float(pair) * scale, float16_to_float(pair >> 16) * scale);
-      };
-      const uint2 b = now.halves[half];
       store_shared(own + panel * kPanelBytes,
-                   uint4{scaled_pair(widen_to_float16<kType, false>(b.x)),
-                         scaled_pair(widen_to_float16<kType, true>(b.x)),
-                         scaled_pair(widen_to_float16<kType, false>(b.y)),
-                         scaled_pair(widen_to_float16<kType, true>(b.y))});
+                   widen_eight<kType>(now.halves[half], scale_of(now.scales, panel)));
     }
   }
 }

@@ -1,12 +1,13 @@
 // Merges the splits of every row, for all three operators.
 //
 // A column is four dims of one head. `merge_ways` threads of a block share a column's splits. No
-// counter or clean scratch is needed.
+// counter or clean scratch is needed. The other ways add only zeros to a token whose splits are one
+// batch, so each way can take another such token with no change in any bit.
 #include "cuda/merge/state.cuh"
 
 namespace merge {
 
-// A thread's column, and its splits: one, and every merge_ways-th after it.
+// A thread's column, and its splits: a batch of neighbours, and every merge_ways-th batch after it.
 class Column {
  public:
   DEVICE Column(const Args& args, int way_bits) : args_(args), way_bits_(way_bits) {
@@ -17,7 +18,7 @@ class Column {
     const int head = column / head_columns;
     way_ = thread >> column_bits();
     dim_ = (column - head * head_columns) * 4;
-    writes_ = way_ == 0 && head < args.q_heads;
+    has_head_ = head < args.q_heads;
     head_ = min(head, args.q_heads - 1);
     kv_head_ = head_ / args.group;
   }
@@ -32,64 +33,77 @@ class Column {
 
   DEVICE RowExtras extras() const { return {args_, head_, kv_head_}; }
 
-  // Calls `visit(i, lse, out)` with the addresses of the thread's splits from `base` on.
+  DEVICE int way() const { return way_; }
+  DEVICE int ways() const { return 1 << way_bits_; }
+
+  // Calls `visit(i, lse, out)` with the addresses of the splits from `base` on.
   template <int kCount, class Visit>
   DEVICE void for_each_partial(const Row& row, int base, Visit visit) const {
-    const long long index = partial_index(args_, row, base + way_);
-    const long long step = opaque((1ll * args_.split_slots * args_.q_heads) << way_bits_);
-    const long long out_step = opaque(step * args_.value_dim);
+    const i64 index = partial_index(args_, row, base);
+    const i64 step = opaque(i64{args_.split_slots} * args_.q_heads);
+    const i64 out_step = opaque(step * args_.value_dim);
     const float *lse = Scratch::lse(args_, index), *out = Scratch::out(args_, index) + dim_;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i, lse += step, out += out_step) {
+    UNROLL for (int i = 0; i < kCount; ++i, lse += step, out += out_step) {
       visit(i, lse = opaque(lse), out = opaque(out));
     }
   }
 
-  // How many of the thread's splits, from `base` on, lie before `end`.
-  DEVICE int own_before(int base, int end) const {
-    return (end - base - way_ + (1 << way_bits_) - 1) >> way_bits_;
+  // Adds those of kCount splits from `base` on that the token has.
+  template <int kCount>
+  DEVICE void add_batch(State& state, const Row& row, int base, Splits splits) const {
+    Batch<kCount> batch = {};
+    const auto is_live = [=](int i) { return base + i >= splits.first && base + i < splits.end; };
+    for_each_partial<kCount>(row, base, [&](int i, const float* lse, const float* out) {
+      if (is_live(i)) batch.lses[i] = load_global(lse), batch.outs[i] = load_global<float4>(out);
+    });
+    __syncwarp();  // or the assembler moves each load down to its use, and waits for each in turn
+    state.add(batch, is_live);
   }
 
-  DEVICE State merge(const Row& row, int first, int end) const {
+  // All ways take the same token.
+  DEVICE void merge_together(int token, Splits splits, RowExtras extras) const {
+    const Row own = row(token);
+    const int stride = kBatch << way_bits_;
     State state;
-    // Fixed splits keep their place in the sum when a window drops earlier ones.
-    int base = args_.mode == kBalanced ? first : first & -(kBatch << way_bits_);
-    const auto add_batch = [&]<int kCount>(Constant<kCount>) {
-      Batch<kCount> batch = {};
-      const int from = own_before(base, first), to = own_before(base, end);
-      const auto is_live = [=](int i) { return i >= from && i < to; };
-      for_each_partial<kCount>(row, base, [&](int i, const float* lse, const float* out) {
-        if (is_live(i)) batch.lses[i] = load_global(lse), batch.outs[i] = load_global<float4>(out);
-      });
-      __syncwarp();  // or the assembler moves each load down to its use, and waits for each in turn
-      state.add(batch, is_live);
-    };
-    if (end - base <= 2 << way_bits_) {
-      add_batch(Constant<2>{});
-    } else {
-#pragma unroll 1
-      for (; base < end; base += kBatch << way_bits_) add_batch(Constant<kBatch>{});
+    NO_UNROLL for (int base = splits.base(args_, stride); base < splits.end; base += stride) {
+      add_batch<kBatch>(state, own, base + kBatch * way_, splits);
     }
-    return state;
+    join_and_write(RowPlace::final(args_, own), state, extras);
+    if (spans_warps()) __syncthreads();
   }
 
-  DEVICE void finish(RowPlace place, State state, RowExtras extras) const {
+  // Each way takes a token of its own, if it has one.
+  DEVICE void merge_apart(bool has_token, int token, Splits splits, RowExtras extras) const {
+    const Row own = row(token);
+    const int base = splits.base(args_, kBatch);
+    State state;
+    __all_sync(kAllLanes, splits.end - base <= 2) ? add_batch<2>(state, own, base, splits)
+                                                  : add_batch<kBatch>(state, own, base, splits);
+    if (ways() > 1) add_scaled(state.out, {}, 0);  // as the other ways would make -0 into 0
+    if (has_token) write(RowPlace::final(args_, own), state, extras);
+  }
+
+  DEVICE void join_and_write(RowPlace place, State state, RowExtras extras) const {
     state.join_lanes(1 << column_bits());
     if (spans_warps()) state.join_warps();
+    if (way_ == 0) write(place, state, extras);
+  }
+
+ private:
+  DEVICE void write(RowPlace place, const State& state, RowExtras extras) const {
+    if (!has_head_) return;
     const Normaliser normaliser(state.running_max, state.sum);
-    if (!writes_) return;
     RowWriter::final(args_, place, extras, normaliser.lse2, dim_ == 0).write([&](auto store) {
       store(dim_, scaled(state.out, normaliser.factor));
     });
   }
 
- private:
   // Of the columns that a warp holds.
   DEVICE int column_bits() const { return 5 - way_bits_ + (spans_warps() ? kWarpBits : 0); }
 
   const Args& args_;
   int way_bits_, way_, head_, kv_head_, dim_;
-  bool writes_;
+  bool has_head_;
 };
 
 DEVICE void merge_by_records(const Args& args, int way_bits) {
@@ -102,21 +116,24 @@ DEVICE void merge_by_records(const Args& args, int way_bits) {
 #pragma unroll 1
   for (int base = args.token_begin + blockIdx.y; base < args.token_end; base += 32 * gridDim.y) {
     const int own = base + lane_id() * gridDim.y;
-    int first = 0, end = 1;
-    if (own < args.token_end) {
-      // Bad query bounds can leave a record unwritten, and it must not lead out of scratch.
-      const int2 record = Scratch::records(args)[own];
-      first = clamp(record.x, 0, args.split_limit);
-      end = owned.hold(own) ? clamp(record.y, first, args.split_limit) : first;
+    const Splits splits = own < args.token_end ? Splits::of(args, owned, own) : Splits{0, 1};
+    const auto of_lane = [&](int lane) {
+      return Splits{int(from_lane(splits.first, lane)), int(from_lane(splits.end, lane))};
+    };
+    const bool merges = splits.end - splits.first != 1;
+    const bool one_batch = splits.end - splits.base(args, kBatch) <= kBatch;
+    NO_UNROLL for (u32 lanes = __ballot_sync(kAllLanes, merges && one_batch); lanes;) {
+      u32 from_own = 0;
+      NO_UNROLL for (int way = 0; way < column.ways() && lanes; ++way, lanes &= lanes - 1) {
+        if (way == column.way()) from_own = lanes;
+      }
+      const int lane = max(__ffs(from_own) - 1, 0);
+      const Splits found = of_lane(lane);
+      column.merge_apart(from_own, base + lane * gridDim.y, from_own ? found : Splits{}, extras);
     }
-#pragma unroll 1
-    for (unsigned lanes = __ballot_sync(kAllLanes, end - first != 1); lanes; lanes &= lanes - 1) {
+    NO_UNROLL for (u32 lanes = __ballot_sync(kAllLanes, !one_batch); lanes; lanes &= lanes - 1) {
       const int lane = __ffs(lanes) - 1;
-      const Row row = column.row(base + lane * gridDim.y);
-      const State state =
-          column.merge(row, __shfl_sync(kAllLanes, first, lane), __shfl_sync(kAllLanes, end, lane));
-      column.finish(RowPlace::final(args, row), state, extras);
-      if (column.spans_warps()) __syncthreads();
+      column.merge_together(base + lane * gridDim.y, of_lane(lane), extras);
     }
   }
 }
@@ -129,10 +146,12 @@ DEVICE bool merge_by_guess(const Args& args, int count) {
   const Column column(args, kWayBits);
   const Row row = column.row(blockIdx.y);
   const int request = min(divide_small(row.token, args.max_q_len), args.batch - 1);
-  const int first = request * count, fetched = opaque(column.own_before(0, count));
+  const int first = request * count, own_first = first + kBatch * column.way();
+  const int fetched = opaque(first + count - own_first);
   const float *lses[kBatch], *outs[kBatch];
-  column.for_each_partial<kBatch>(
-      row, first, [&](int i, const float* lse, const float* out) { lses[i] = lse, outs[i] = out; });
+  column.for_each_partial<kBatch>(row, own_first, [&](int i, const float* lse, const float* out) {
+    lses[i] = lse, outs[i] = out;
+  });
   RowPlace place = RowPlace::final(args, row);
   place.out = opaque(place.out), place.lse = opaque(place.lse);
   wait_here_for_predecessor(args.batch);
@@ -147,11 +166,13 @@ DEVICE bool merge_by_guess(const Args& args, int count) {
   }
   const RowExtras extras = column.extras();
   const OwnedTokens owned(args);
-  const int live = column.own_before(first, record.y);
+  const int live = record.y - own_first;
   State state;
   state.add(batch, [=](int i) { return i < live; });
-  if (!owned.hold(row.token) || record.x != first || record.y > first + count) return false;
-  if (record.y > first + 1) column.finish(place, state, extras);
+  if (!owned.hold(row.token)) return false;
+  if (record.y == record.x + 1) return true;
+  if (record.x != first || record.y > first + count) return false;
+  if (record.y > first) column.join_and_write(place, state, extras);
   return true;
 }
 
@@ -163,9 +184,10 @@ KERNEL {
   if constexpr (kGuesses) {
     let_successor_launch_early(args);
     // Those of a lone request, or of each in a batch of equal ones.
-    const int count = divide_small(args.split_limit, args.batch);
+    const int count =
+        args.batch == 1 ? args.split_limit : divide_small(args.even_teams, args.batch);
     const bool even =
-        args.batch == 1 || (args.mode == kBalanced && count * args.batch == args.teams);
+        args.batch == 1 || (args.mode == kBalanced && count * args.batch == args.even_teams);
     if (even && count <= kBatch << way_bits && gridDim.y == args.tokens && !args.pass_tokens) {
       if (way_bits == 0   ? merge_by_guess<0>(args, count)
           : way_bits == 1 ? merge_by_guess<1>(args, count)

@@ -5,6 +5,24 @@
 
 namespace merge {
 
+// The splits that a token has.
+struct Splits {
+  int first, end;
+
+  // Bad query bounds can leave a record unwritten, and it must not lead out of scratch.
+  DEVICE static Splits of(const Args& args, const OwnedTokens& owned, int token) {
+    const int2 record = Scratch::records(args)[token];
+    const int first = clamp(record.x, 0, args.split_limit);
+    return {first, owned.hold(token) ? clamp(record.y, first, args.split_limit) : first};
+  }
+
+  // Where the first `stride` of them begins. Fixed splits keep their place in the sum when a
+  // window drops earlier ones.
+  DEVICE int base(const Args& args, int stride) const {
+    return args.mode == kBalanced ? first : first & -stride;
+  }
+};
+
 // The splits that a thread reads at once. Entries that are not `live` hold anything.
 template <int kCount>
 struct Batch {

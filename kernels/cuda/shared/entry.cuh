@@ -87,7 +87,7 @@ struct ParkInWarp {
 
 // Calls `work(schedule, request, split, rows)` for each split in which the block has rows.
 // A kernel that is short of registers passes `park`, which moves a Walk into shared memory.
-template <bool kSparse, class Work, class Park = decltype(nullptr)>
+template <bool kSparse, bool kRuns = false, class Work, class Park = decltype(nullptr)>
 DEVICE void for_each_split(const Args& args, Work work, Park park = nullptr) {
   const RowTile rows(args);
   if (reads_lengths<kSparse>(args)) wait_for_predecessor();
@@ -98,7 +98,7 @@ DEVICE void for_each_split(const Args& args, Work work, Park park = nullptr) {
     let_successor_launch();
   };
   Walk<kSparse> walk{rows, Schedule<kSparse>(args)};
-  while (walk.schedule.next(args, walk.request, walk.split)) {
+  while (walk.schedule.template next<kRuns>(args, walk.request, walk.split)) {
     if (walk.rows.live_rows(args, walk.request) <= 0) continue;
     if constexpr (std::is_null_pointer_v<Park>) {
       begin();

@@ -17,6 +17,7 @@ DEVICE int count_lanes(bool vote) { return __popc(__ballot_sync(kAllLanes, vote)
 DEVICE int first_lane(bool vote) { return (__ffs(__ballot_sync(kAllLanes, vote)) - 1) & 31; }
 DEVICE u32 from_lane(u32 value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 DEVICE u32 warp_sum(u32 value) { return __reduce_add_sync(kAllLanes, value); }
+DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(kAllLanes, value); }
 
 // The sum over this lane and those below it. It is exact in the first `lanes`.
 DEVICE u32 prefix_sum(u32 value, int lanes) {

@@ -49,6 +49,12 @@ struct RowPlace {
     return {reinterpret_cast<char*>(Scratch::out(args, index)),
             reinterpret_cast<char*>(Scratch::lse(args, index))};
   }
+
+  // From one partial result to that of a later split.
+  DEVICE void skip_splits(const Args& args, int splits) {
+    const i64 bytes = i64{4 * splits * args.split_slots} * args.q_heads;
+    lse += bytes, out += bytes * args.value_dim;
+  }
 };
 
 class RowWriter {

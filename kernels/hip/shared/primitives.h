@@ -10,6 +10,13 @@ DEVICE u32 from_lane(u32 value, int lane) { return from_lane(int(value), lane); 
 DEVICE u32 prefix_sum(u32 value, int) { return prefix_sum(int(value)); }
 DEVICE u32 warp_sum(u32 value) { return from_lane(prefix_sum(int(value)), kLanes - 1); }
 
+DEVICE u32 warp_max(u32 value) {
+  UNROLL for (int reach = 1; reach < kLanes; reach *= 2) {
+    value = max(value, bit_cast<u32>(shuffle_xor(bit_cast<float>(value), reach)));
+  }
+  return from_lane(value, 0);
+}
+
 DEVICE int floor_log2(u32 value) { return 31 - __builtin_clz(value); }
 
 constexpr int kSmall = __INT_MAX__;

@@ -18,6 +18,7 @@ from .schedule import Extent, live_teams, most_chunks, most_tiles
 from .scratch import Scratch, most_slots
 
 _SHORT_ROWS = 8
+_SHORT_TILES = 32  # requests of no more are balanced well enough when teams take them in turn
 _MAX_TEAMS = 2**15  # a grid's second axis has 16 bits
 # The blocks of a team read the same keys together, so L2 serves all but one. Beyond this many row
 # tiles that saves less than the keys which passes skip.
@@ -32,6 +33,14 @@ class Assignment(NamedTuple):
     schedule: Schedule
     q_lens: range
     teams: int = 0  # of a Balanced schedule, if they are already chosen
+
+
+class Call(NamedTuple):
+    """What all the routes of a call have in common."""
+
+    costs: Costs
+    routed: bool  # it has several, so each takes only some requests, which needs passes
+    adapts: bool  # the backend's schedule knows `Route.even_teams` and `Route.split_tiles`
 
 
 def team_tokens(problem: Problem, kernel: Kernel, q_len: int) -> int:
@@ -62,41 +71,60 @@ def _unsplit_waves(batch: int, teams: int, kernel: Kernel) -> float:
     return ceil_div(batch * kernel.blocks_per_sm, teams) / kernel.blocks_per_sm
 
 
-def _balanced_teams(
-    problem: Problem, kernel: Kernel, schedule: Balanced, teams: int, passes: int, costs: Costs
-) -> int | None:
-    """How many of the resident `teams` to use, or None where no request is worth splitting."""
+def _split_tiles(problem: Problem, kernel: Kernel, held: int, costs: Costs) -> int:
+    """What cutting a request costs its teams, in tiles: a restart, and the partial results."""
+    shape = problem.shape
+    rows = min(kernel.rows, group_size(shape) * held)
+    partial_tiles = rows * shape.value_dim * 4 / (kernel.tile * shape.key_bytes)
+    return int(costs.restart_tiles + costs.partial_trips * partial_tiles)
+
+
+def _balanced(problem: Problem, route: Route, passes: int, call: Call) -> Route | None:
+    """`route` has the resident teams. None where no request is worth splitting."""
+    kernel, resident, costs = route.kernel, route.teams, call.costs
     tiles = most_tiles(problem, kernel.tile)
+
+    def live(teams: int) -> int:
+        return live_teams(route.schedule, teams, passes, passes * tiles, kernel.tile)
+
     # More splits than the merge has in flight would cost it a second trip to memory.
-    used = min(teams, passes * MOST_SPLITS_AT_ONCE)
-    if passes == problem.batch:
-        used = even_teams(used, passes, costs)
-    used = live_teams(schedule, used, passes, passes * tiles, kernel.tile)
-    saved: float = tiles - 1
+    most = min(resident, passes * MOST_SPLITS_AT_ONCE)
+    even = live(even_teams(most, passes, costs) if passes == problem.batch else most)
+    slack = _split_tiles(problem, kernel, route.team_tokens, costs) if call.adapts else 0
+    # The fuller the GPU is with whole requests, the less a cut can save.
+    saved = tiles - 1 - slack * min(1, 2 * passes / resident)
     if problem.lengths_known:
-        saved = _unsplit_waves(passes, teams, kernel) * tiles - ceil_div(passes * tiles, used)
-    return used if used > 1 and saved >= costs.merge_tiles * (1 + used / teams) else None
+        saved = _unsplit_waves(passes, resident, kernel) * tiles - ceil_div(passes * tiles, even)
+    if even == 1 or saved < costs.merge_tiles * (1 + even / resident):
+        return None
+    if not call.adapts or passes == 1 or route.pass_tokens or problem.lengths_known:
+        return route._replace(teams=even, splits=even)
+    return route._replace(teams=live(most), splits=live(most), even_teams=even, split_tiles=slack)
 
 
-def _route(problem: Problem, assigned: Assignment, selects: bool, costs: Costs) -> Route:
-    """With `selects` it takes only some of the call's tokens, which needs passes."""
+def _route(problem: Problem, assigned: Assignment, call: Call) -> Route:
     (kernel, schedule, q_lens, chosen), shape = assigned, problem.shape
     held = team_tokens(problem, kernel, q_lens[-1])
     cuts = held < q_lens[-1]
     passes = problem.batch + cuts * (problem.tokens // held)
     teams = resident_teams(kernel, shape, held)
-    pass_tokens = held if cuts or selects else 0
+    pass_tokens = held if cuts or call.routed else 0
     route = Route(kernel, schedule, q_lens, row_tiles(kernel, shape, held), teams, pass_tokens)
+    if chosen:
+        return route._replace(teams=chosen, splits=chosen)
     if isinstance(schedule, Balanced):
-        if used := chosen or _balanced_teams(problem, kernel, schedule, teams, passes, costs):
-            return route._replace(teams=used, splits=used)
+        if balanced := _balanced(problem, route, passes, call):
+            return balanced
         schedule = UNSPLIT
     tiles = most_tiles(problem, kernel.tile)
     longest = Extent(0, problem.max_keys - 1, problem.max_extra_keys - 1)
     chunks = most_chunks(schedule, tiles, longest, kernel.tile)
-    limit = 0 if cuts else spread_limit(replace(problem, max_q_len=held), kernel, schedule, costs)
+    own = replace(problem, max_q_len=held) if kernel.folds else problem
+    limit = 0 if cuts else spread_limit(own, kernel, schedule, call.costs)
     if chunks == 1 and not (limit or pass_tokens):
-        teams = min(problem.batch, _MAX_TEAMS)
+        # The hardware deals blocks to SMs best, but each new block begins with nothing in flight.
+        stays = kernel.runs_ahead and tiles <= _SHORT_TILES
+        teams = min(problem.batch, teams if stays else _MAX_TEAMS)
     else:
         # A folding kernel's splits are long. Teams without one would crowd the others onto few SMs.
         teams = min(teams, passes * (chunks if kernel.folds and not limit else tiles))
@@ -104,16 +132,16 @@ def _route(problem: Problem, assigned: Assignment, selects: bool, costs: Costs) 
 
 
 def _fitted_route(
-    problem: Problem, kernels: Sequence[Kernel], assigned: Assignment, selects: bool, costs: Costs
+    problem: Problem, kernels: Sequence[Kernel], assigned: Assignment, call: Call
 ) -> Route:
     """On the assigned kernel, or on a shorter one of `kernels` that gives the same bits."""
-    route, kernel = _route(problem, assigned, selects, costs), assigned.kernel
+    route, kernel = _route(problem, assigned, call), assigned.kernel
     is_latent = problem.shape.operator != "decode"
     is_free = kernel.folds or (isinstance(assigned.schedule, Balanced) and not assigned.teams)
     if is_latent and is_free and kernel.rows == 2 * _SHORT_ROWS and halving_pays(route):
         for shorter in kernels:
             if (shorter.family, shorter.rows) == (kernel.family, _SHORT_ROWS):
-                return _route(problem, assigned._replace(kernel=shorter), selects, costs)
+                return _route(problem, assigned._replace(kernel=shorter), call)
     return route
 
 
@@ -129,16 +157,12 @@ def lay_out(
     assignments: Sequence[Assignment],
     schedule: Schedule,
     costs: Costs,
-    fills_unowned: bool,
+    backend: str,
 ) -> Layout:
-    """`schedule` is the plan's, from which the merge takes its order under a fixed rule.
-
-    The merge writes the rows of ragged tokens that no request owns, unless a split kernel with no
-    scratch `fills_unowned` ones itself.
-    """
+    """`schedule` is the plan's, from which the merge takes its order under a fixed rule."""
     shape, tokens = problem.shape, problem.tokens
-    routed = len(assignments) > 1
-    routes = [_fitted_route(problem, kernels, each, routed, costs) for each in assignments]
+    call = Call(costs, routed=len(assignments) > 1, adapts=backend in ("cuda", "hip"))
+    routes = [_fitted_route(problem, kernels, each, call) for each in assignments]
     splits, tallest = max(route.splits for route in routes), routes[-1]
     if splits == 1:
         token_slots, split_slots, ways = 0, 0, 1
@@ -157,6 +181,8 @@ def lay_out(
         routes = [r._replace(pass_tokens=r.team_tokens, spread_limit=0) for r in routes]
     spread = [(r.spread_limit, r.row_tiles * r.kernel.spread_bytes) for r in routes]
     needs_scratch = splits > 1 or any(limit for limit, _ in spread)
+    # The merge writes the rows of ragged tokens that no request owns, if the split kernel does not.
+    fills_unowned = backend in ("cuda", "torch")
     if not needs_scratch and (fills_unowned or not problem.ragged):
         return Layout(tuple(routes), shape.kv_heads, rounds)
     scratch = Scratch.of(shape, tokens, len(rounds[0]) * token_slots + team_slots, spread)

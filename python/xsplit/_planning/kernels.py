@@ -41,6 +41,8 @@ class Kernel:
     spread_bytes: int = 0
     spread_cost: float = field(default=0, compare=False)  # it changes no result
     pace: Pace | None = None
+    least_rows: int = 0
+    runs_ahead: bool = False
 
     @classmethod
     def of(cls, variant: Variant, sm_count: int) -> Self:
@@ -55,16 +57,13 @@ class Kernel:
             spread_bytes=variant.spread_bytes,
             spread_cost=variant.folding.spread_cost if variant.folding else 0,
             pace=variant.pace,
+            least_rows=variant.least_rows or variant.rows // 2 + 1,
+            runs_ahead=variant.runs_ahead,
         )
 
     @property
     def folds(self) -> bool:
         return self.spread_bytes > 0
-
-    @property
-    def least_rows(self) -> int:
-        """The fewest that it suits. Unless it has been timed, they fill more than half of it."""
-        return self.pace.least_rows if self.pace else self.rows // 2 + 1
 
 
 def target_of(facts: DeviceFacts) -> Target:

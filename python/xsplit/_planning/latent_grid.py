@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from .._problem.problem import Problem
 from .._problem.shapes import group_size
+from .._spec.cache_formats import FLOAT32, FORMATS
 from .._spec.targets import Costs
 from .._spec.variants.variant import Pace
 from .grid import Assignment, even_teams, team_tokens
@@ -102,6 +103,9 @@ def fastest(
     shape, q_len, known = problem.shape, assigned.q_lens[-1], problem.lengths_known
     holding = (kernel.rows for kernel in kernels if kernel.rows >= group_size(shape) * q_len)
     tallest = next(holding, kernels[-1].rows)
+    if (scales := FORMATS[shape.cache].scales) and scales.element is FLOAT32:
+        # The tall kernel rounds such values to bfloat16, which fewer rows need not pay for.
+        tallest = assigned.kernel.rows
     best, least_us = assigned, inf
     for kernel in reversed(kernels):
         if not kernel.pace or kernel.rows > tallest:

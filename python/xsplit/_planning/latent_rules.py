@@ -11,9 +11,6 @@ from .layout import Route
 from .rules import ceil_div
 
 _TALL_ROWS = 64
-_TALL_LIST_CHUNK = (
-    704  # the tall kernel cannot spread lists; this cuts the usual 2048 keys in three
-)
 # A lone request then takes under twice the time that all the teams would. More chunks would make a
 # large batch run in more rounds.
 _LONE_SHARE = 0.6
@@ -23,7 +20,7 @@ _MERGE_PARTS = 4  # into which latent_merge/kernel.cu divides a token with many 
 def latent_chunk(shape: Shape, kernel: Kernel, q_len: int) -> int:
     """Each chunk costs a restart and a partial result, but a small batch waits for its longest."""
     if isinstance(shape, SparseShape):
-        return _TALL_LIST_CHUNK if kernel.rows == _TALL_ROWS else 512
+        return 2048 if kernel.rows == _TALL_ROWS else 512
     # Fewer teams need fewer chunks to be busy, and the short kernels spread at less cost.
     return 1024 if kernel.rows == _TALL_ROWS and row_tiles(kernel, shape, q_len) == 1 else 2048
 

@@ -7,7 +7,17 @@ from typing import NamedTuple
 from .._problem.problem import Problem
 from .kernels import Kernel
 from .rules import Schedule
-from .schedule import Extent, Queries, Split, line_tiles, passes_of, split_batch
+from .schedule import (
+    Extent,
+    Queries,
+    Split,
+    are_equal,
+    deal_batch,
+    line_tiles,
+    passes_of,
+    split_batch,
+    stay_whole,
+)
 from .scratch import Scratch
 
 
@@ -22,6 +32,8 @@ class Route(NamedTuple):
     pass_tokens: int  # 0 where it takes every request whole
     splits: int = 1  # every split's number is below it
     spread_limit: int = 0  # a folding kernel spreads a line of up to this many tiles
+    even_teams: int = 0  # that equal requests take, where that is fewer than `teams`
+    split_tiles: int = 0  # what splitting costs; requests stay whole where it saves no more
 
     @property
     def team_tokens(self) -> int:
@@ -83,11 +95,15 @@ class Layout:
             ]
         extents: list[Extent] = [part.extent for _, part in line]
         wholes = [requests[index].extent for index, _ in line] if route.pass_tokens else None
-        tile, gap = route.kernel.tile, route.kernel.gap
-        batch = split_batch(route.schedule, extents, tile, route.teams, gap, wholes)
-        if self.split_limit == 1 and not (route.pass_tokens or route.spread_limit):
-            # Unsplit requests are dealt to the teams in turn.
-            batch = [[split._replace(team=split.request % route.teams)] for (split,) in batch]
+        tile, gap, teams = route.kernel.tile, route.kernel.gap, route.teams
+        sharing = route.even_teams if route.even_teams and are_equal(extents, tile) else teams
+        never_splits = self.split_limit == 1 and not (route.pass_tokens or route.spread_limit)
+        if never_splits or stay_whole(
+            route.schedule, extents, tile, teams, sharing, route.split_tiles
+        ):
+            batch = deal_batch(extents, tile, teams)
+        else:
+            batch = split_batch(route.schedule, extents, tile, sharing, gap, wholes)
         length = line_tiles(extents, tile)
         spread = length if length <= route.spread_limit else 0
         for (index, part), splits in zip(line, batch, strict=True):

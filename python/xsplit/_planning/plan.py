@@ -234,5 +234,4 @@ def _assignments(plan: Plan, problem: Problem) -> list[Assignment]:
 def layout_for(plan: Plan, problem: Problem) -> Layout:
     costs = target_of(plan.device).costs
     assignments = [fastest(problem, plan.kernels, a, costs) for a in _assignments(plan, problem)]
-    fills_unowned = plan.backend in ("cuda", "torch")
-    return lay_out(problem, plan.kernels, assignments, plan.schedule, costs, fills_unowned)
+    return lay_out(problem, plan.kernels, assignments, plan.schedule, costs, plan.backend)

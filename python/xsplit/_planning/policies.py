@@ -15,7 +15,10 @@ POLICIES = ("tuned", "pin", "per_token")
 # Fixed splits need scratch for every chunk of every row, so this caps their count.
 _SCRATCH_PER_TOKEN = 4 << 20
 _EVEN_KEYS = 2**21  # the chunks at fixed positions reach this far; the last one takes all the rest
-_MANY_ROWS = 32  # beyond this, a split also has a pipeline of warpgroups to fill and drain
+_MANY_ROWS = 16
+# A pipeline of warpgroups takes about as long to start as to read this many tiles. So a small batch
+# waits under twice as long for such a chunk as it must.
+_PIPELINED_TILES = 16
 
 
 def _keys_per_partial(shape: Shape, q_len: int = 1) -> int:
@@ -34,8 +37,10 @@ def kernels_for(
 
 def _chunk(policy: str, shape: Shape, kernel: Kernel, q_len: int) -> int:
     """A fixed chunk is paid for in full batches too, so it must dwarf its partial result."""
-    if kernel.folds or kernel.pace:
+    if kernel.folds:
         return latent_chunk(shape, kernel, q_len)
+    if kernel.runs_ahead:
+        return _PIPELINED_TILES * kernel.tile
     costly = isinstance(shape, MlaShape) or group_size(shape) * q_len > _MANY_ROWS
     least = 512 if policy == "pin" and costly else 128
     return 1 << (max(least, 4 * _keys_per_partial(shape, q_len)) - 1).bit_length()
@@ -62,7 +67,7 @@ def schedule_for(policy: str, shape: Shape, kernels: Sequence[Kernel], q_len: in
     most = max(8, _SCRATCH_PER_TOKEN // (shape.q_heads * shape.value_dim * 4))
     # Index lists are often padded, so their width must not move a split even under "pin".
     if isinstance(shape, SparseShape):
-        level_chunks = 4 if kernel.folds or kernel.pace else min(2, max(1, most // 16))
+        level_chunks = 4 if kernel.folds else min(2, max(1, most // 16))
         return Positional(chunk, level_chunks, 8 * level_chunks)
     if kernel.folds:
         # Spreading has room for a short line only, so a long request must fill the GPU by itself.

@@ -104,6 +104,8 @@ def step_fields(problem: Problem, layout: Layout, route: Route, tokens: range) -
         "token_begin": tokens.start,
         "token_end": tokens.stop,
         "teams": route.teams,
+        "even_teams": route.even_teams or route.teams,
+        "split_tiles": route.split_tiles,
         "row_tiles": route.row_tiles,
     }
 

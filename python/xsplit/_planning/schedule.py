@@ -127,6 +127,30 @@ def live_teams(schedule: Schedule, teams: int, batch: int, total: int, tile: int
     return min(teams, batch * max(1, total // (batch * ceil_div(schedule.min_tokens, tile))))
 
 
+def are_equal(extents: Sequence[Extent], tile: int) -> bool:
+    return len({_Runs.of(extent, tile).cost for extent in extents}) == 1
+
+
+def stay_whole(
+    schedule: Schedule, extents: Sequence[Extent], tile: int, teams: int, sharing: int, slack: int
+) -> bool:
+    """Whether whole requests, dealt to `teams`, end within `slack` tiles of `sharing` shares."""
+    if not slack:
+        return False
+    costs = [_Runs.of(extent, tile).cost for extent in extents]
+    sharing = live_teams(schedule, sharing, len(costs), sum(costs), tile)
+    return (ceil_div(len(costs), teams) * max(costs) - slack) * sharing <= sum(costs)
+
+
+def deal_batch(extents: Sequence[Extent], tile: int, teams: int) -> list[list[Split]]:
+    """The teams take whole requests in turn."""
+    all_runs = (_Runs.of(extent, tile) for extent in extents)
+    return [
+        [Split(request, request % teams, request % teams, *runs.joined(0, runs.cost))]
+        for request, runs in enumerate(all_runs)
+    ]
+
+
 def _fixed_splits(
     schedule: Schedule, extent: Extent, whole: Extent, tile: int
 ) -> Iterator[tuple[int, range, range]]:
@@ -165,8 +189,7 @@ def split_batch(
     if not total:
         return []
     teams = live_teams(schedule, teams, len(extents), total, tile)
-    even = wholes is None and total == len(extents) * all_runs[0].cost
-    if even or total < GAPS_IN_A_SHARE * gap * teams:
+    if (wholes is None and are_equal(extents, tile)) or total < GAPS_IN_A_SHARE * gap * teams:
         gap = 0
     total += gap * len(extents)
 

@@ -95,6 +95,9 @@ SCALARS = (
     # The split grid is (kv_heads * row_tiles, teams). Block x holds KV head x // row_tiles and the
     # rows from (x % row_tiles) * Variant.rows on; row r is query r // group, head r % group.
     *_fields("i", "mode teams row_tiles min_tiles level_chunks"),
+    # Mode.BALANCED: equal requests take only `even_teams`. Requests stay whole where that costs the
+    # busiest team at most `split_tiles` more than its share; 0 means never.
+    *_fields("i", "even_teams split_tiles"),
     # With `pass_tokens`, a request's queries go onto the line in passes of that many, and only
     # those of requests with `least_q_len` to `most_q_len` queries, among tokens `token_begin` to
     # `token_end`. The merge always keeps to those tokens.

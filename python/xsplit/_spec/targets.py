@@ -12,6 +12,8 @@ class Costs:
     # The time of a merge, counted in tiles that one block could read meanwhile. It doubles when
     # every team leaves a partial result.
     merge_tiles: float
+    restart_tiles: int  # the time to begin a split and to merge it, counted alike
+    partial_trips: int  # a byte of a partial result takes as long as this many of the cache
     merge_threads: int  # beyond this many, more threads make a merge no faster
     finisher_keys: int  # the time to launch a finisher, in keys that one block could read
     even_fit: float  # the share of the GPU to keep when teams are dropped to divide the batch
@@ -19,6 +21,8 @@ class Costs:
 
 _HOPPER_COSTS = Costs(
     merge_tiles=2.25,
+    restart_tiles=3,
+    partial_trips=4,
     merge_threads=2**16,
     finisher_keys=72,
     even_fit=0.85,

@@ -34,7 +34,6 @@ class Pace(NamedTuple):
     start_us: float  # of a call, but for its tiles and results
     tile_us: float
     restart_us: float  # from one split to the next
-    least_rows: int  # with fewer, a shorter kernel is faster on many keys too
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,8 @@ class Variant:
     rows: int = 0  # (query, head) pairs of one KV head that a block holds
     tile: int = 0  # keys; splits begin at multiples of it
     gap: int = 0  # what it costs a block to begin another request, in tiles
+    least_rows: int = 0  # with fewer a shorter kernel is faster; 0 means over half of `rows`
+    runs_ahead: bool = False  # it loads its next split while it ends the last
     # Variants of one family give each row the same bits, so a batch-invariant policy may switch
     # between them. Empty: a family of its own.
     family: str = ""

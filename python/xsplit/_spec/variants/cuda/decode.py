@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...targets import Target
+from ...targets import KIB, Target
 from ..features import USUAL_FEATURES
 from ..native_keys import FP8, HALVES
 from ..variant import KernelKey, Variant
@@ -18,7 +18,13 @@ def _decode_stages(target: Target, row_bytes: int) -> int:
     return 3 if row_bytes == 512 and blocks_per_sm(target) == 2 else 2
 
 
+def most_rows(dims: int) -> int:
+    """Up to which these kernels are faster than the `wgmma` ones."""
+    return 16 if dims <= 128 else 8
+
+
 def variants(target: Target) -> Iterator[Variant]:
+    budget = target.sm_shared_bytes // blocks_per_sm(target) - KIB  # the hardware takes the rest
     for cache, element in (HALVES | FP8).items():
         # With an fp8 cache, q's dtype only matters outside the main loop.
         dtypes = tuple(HALVES) if cache in FP8 else (cache,)
@@ -27,15 +33,21 @@ def variants(target: Target) -> Iterator[Variant]:
             warps = 2 if row_bytes == 512 else 4
             stages = _decode_stages(target, row_bytes)
             family = f"decode_{cache.removeprefix('float8_')}_d{dims}"
+            most = most_rows(dims) if target.has_wgmma else _MOST_OUTPUTS // dims
             for rows in (8, 16, 32):
-                if rows * dims <= _MOST_OUTPUTS:
+                if rows <= most:
                     yield Variant(
                         f"{family}_r{rows}",
                         "cuda",
                         "decode/kernel.cu",
                         threads=32 * warps,
                         blocks_per_sm=blocks_per_sm(target),
-                        defines={"CACHE": element, "DIMS": dims, "STAGES": stages},
+                        defines={
+                            "CACHE": element,
+                            "DIMS": dims,
+                            "STAGES": stages,
+                            "SHARED_BUDGET": budget,
+                        },
                         serves=tuple(KernelKey("decode", d, cache, dims, dims) for d in dtypes),
                         features=USUAL_FEATURES["decode"],
                         rows=rows,

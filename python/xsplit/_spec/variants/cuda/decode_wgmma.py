@@ -6,6 +6,7 @@ from ...targets import Target
 from ..features import USUAL_FEATURES
 from ..native_keys import FP8, HALVES
 from ..variant import KernelKey, Variant
+from .decode import most_rows
 
 _WIDTHS = ((64, 64), (128, 128), (256, 256))  # of keys and of values
 _GROUP_ROWS, _GROUP_THREADS = 64, 128  # of a warpgroup
@@ -50,6 +51,8 @@ def _kernels(cache: str, key_dims: int, value_dims: int) -> Iterator[Variant]:
             rows=rows,
             tile=tile,
             gap=2,
+            least_rows=most_rows(key_dims) + 1 if rows == _GROUP_ROWS else 0,
+            runs_ahead=True,
             family="" if paired else family,  # a pair sums in another order
         )
 

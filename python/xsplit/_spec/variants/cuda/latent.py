@@ -12,6 +12,8 @@ from .occupancy import blocks_per_sm
 LATENT_MERGE = "latent_merge"
 _TILE_OUTPUT_BYTES, _TILE_WEIGHTS_BYTES = 2080, 9216  # the kernels assert these sizes
 _KEYS_OF_A_SPREAD_ROW = 10  # that take as long as writing one row of a tile's output and reading it
+# What finishing a tile's weights takes, in tiles, by whether the cache is packed.
+_WEIGHTS_COST = {False: 2.0, True: 0.6}
 # By rows, and by whether the cache is packed: `Pace`'s three times, fitted on an H200.
 _TIMES = {
     (8, False): (3.2, 0.87, 2.0),
@@ -23,16 +25,16 @@ _TIMES = {
 }
 
 
+def _family(key: KernelKey) -> str:
+    return f"{key.operator.removesuffix('_decode')}_{key.cache}_d{key.head_dim}"
+
+
 def _pace(target: Target, key: KernelKey, rows: int) -> Pace | None:
-    if not target.has_wgmma:
-        return None
-    # Two short blocks take twice the time for a key. But they fold lists, and a tall one cannot.
-    least_rows = 17 if rows == 64 and key.operator == "mla_decode" else rows // 2 + 1
-    return Pace(*_TIMES[rows, key.cache in FORMATS], least_rows)
+    return Pace(*_TIMES[rows, key.cache in FORMATS]) if target.has_wgmma else None
 
 
 def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
-    family = f"{key.operator.removesuffix('_decode')}_{key.cache}_d{key.head_dim}"
+    family = _family(key)
     defines: dict[str, int | str] = {
         "FORMAT": FORMATS.get(key.cache, "kPlain"),
         "WIDE": HALVES[key.dtype],
@@ -71,6 +73,8 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
             rows=64,
             tile=64,
             gap=2,
+            # Two short blocks take twice the time for a key, but start sooner, which suits lists.
+            least_rows=17 if key.operator == "mla_decode" else 0,
             pace=_pace(target, key, 64),
         )
 
@@ -115,10 +119,13 @@ def variants(target: Target) -> Iterator[Variant]:
                 finisher = finishers[key.operator]
                 cost = kernel.rows * _KEYS_OF_A_SPREAD_ROW / finisher.tile
                 yield _folding(kernel, finisher, kernel.rows * _TILE_OUTPUT_BYTES, cost, dims=512)
-            elif key.operator == "mla_decode":
-                name = f"fold_{key.dtype}_weights"
+            else:
+                dense = key.operator == "mla_decode"
+                name = f"fold_{key.dtype if dense else _family(key)}_weights"
                 finisher = replace(
                     kernel, name=name, source="fold/weights.cu", threads=640, serves=(), pace=None
                 )
                 yield finisher
-                yield _folding(kernel, finisher, _TILE_WEIGHTS_BYTES, spread_cost=2, dims=64)
+                yield _folding(
+                    kernel, finisher, _TILE_WEIGHTS_BYTES, _WEIGHTS_COST[key.cache in FORMATS], 64
+                )
