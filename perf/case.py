@@ -6,6 +6,8 @@ import torch
 
 import xsplit
 
+STEP, DROP_IN = "step", "step, drop-in"  # the groups that also rotate and append
+
 
 @dataclass(frozen=True)
 class Case:

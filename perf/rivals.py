@@ -20,6 +20,7 @@ _VLLM_GRAPH_SPLITS = 32  # the most that vLLM allows FlashAttention-3 in a graph
 _FLASHMLA_MULTIPLE = 64  # of heads, and of a list's width
 # Rivals that round q to fp8 are off by 4e-2. Far beyond that, the call computes something else.
 _MOST_ERROR = 0.1
+FLASH_ATTENTION_3 = "FlashAttention-3*"
 
 
 def _workspace(w: Workload) -> Tensor:
@@ -192,7 +193,7 @@ RIVALS = (
     Rival("FlashInfer", "decode", "flashinfer", _flashinfer_any, serves_engines=True),
     Rival("FlashInfer, 2K splits", "decode", "flashinfer", _flashinfer_fixed_splits),
     Rival("XQA", "decode", "flashinfer", _xqa),
-    Rival("FlashAttention-3*", "decode", "fa3_fwd_interface", _flash_attention_3),
+    Rival(FLASH_ATTENTION_3, "decode", "fa3_fwd_interface", _flash_attention_3),
     Rival("cuDNN*", "decode", "torch", partial(_sdpa, SDPBackend.CUDNN_ATTENTION)),
     Rival("SDPA*", "decode", "torch", partial(_sdpa, SDPBackend.FLASH_ATTENTION)),
     Rival("FlashMLA", "mla_decode", "sgl_kernel", _flashmla),

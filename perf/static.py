@@ -15,7 +15,7 @@ from xsplit_build import ROOT, objects, toolchain, wheels
 from xsplit_build.hip_toolchain import llvm_tool
 
 from . import PerfError, reports
-from .case import Case
+from .case import DROP_IN, STEP, Case
 from .suite import SUITE
 
 _STORED = reports.RESULTS / "static.json"
@@ -95,7 +95,7 @@ def balance_figures() -> Figures:
         return {"balance": round(found.balance, 3)}
 
     devices = {facts.arch: facts for facts in NAMED_DEVICES.values()}.values()
-    cases = [case for case in SUITE if not case.from_engine]
+    cases = [case for case in SUITE if not case.from_engine and case.group not in (STEP, DROP_IN)]
     return {
         f"planner on {d.name}": {case.name: balance(d, case) for case in cases} for d in devices
     }

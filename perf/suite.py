@@ -7,7 +7,7 @@ import torch
 import xsplit
 
 from . import PerfError, random_shapes
-from .case import Case, engine_case, gqa_shape, sparse_case
+from .case import DROP_IN, STEP, Case, engine_case, gqa_shape, sparse_case
 
 _CHAT_MIX = (21000,) * 2 + (7300,) * 5 + (2900,) * 11 + (1100,) * 17 + (190,) * 13
 _K = 1024
@@ -73,11 +73,19 @@ _LATENT_ROWS = (
     sparse_case("v4", 32, 48, 128, 512),
     sparse_case("v32", 128, 4, 2048),
 )
+_STEPS = (
+    Case("qwen3-b1-512", QWEN3, (512,)),
+    Case("qwen3-b1-4k", QWEN3, (4 * _K,)),
+    Case("llama8-b16-1k", LLAMA8, (_K,) * 16),
+    Case("llama8-b4-2k-q4", LLAMA8, (2 * _K,) * 4, q_len=4),
+)
 SUITE = (
     *_PLAIN,
     *(case.within("engine batches", "engine") for case in _ENGINE),
     *(case.within("many rows", "rows") for case in _MANY_ROWS),
     *(case.within("latent, 17 to 64 rows", "mid") for case in _LATENT_ROWS),
+    *(case.within(STEP, "step") for case in _STEPS),
+    *(case.within(DROP_IN, "drop-in") for case in _STEPS),
 )
 DEFAULT_SEED = 0
 

@@ -7,12 +7,14 @@ from typing import Any
 
 import xsplit
 from xsplit._cli.text import table
+from xsplit._gate import assert_close
 from xsplit._runtime.timing import rotation
 
 from . import PerfError, gpu, regression, reports, rivals, runner, summary
-from .case import Case
+from .case import DROP_IN, STEP, Case
 from .isolation import Attempt, Job, Record
 from .projection import Capture, Timer, after_projections
+from .step import Step
 from .suite import DEFAULT_SEED, select
 from .summary import FLOOR, OURS, PINNED, TRITON
 from .workload import Contender, Workload
@@ -45,9 +47,11 @@ def _what_ran(contender: Contender) -> dict[str, str]:
 def measure(
     case: Case, settings: dict[str, dict[str, Any]], with_rivals: bool, attempt: Attempt
 ) -> Record:
-    w = Workload(case)
+    w = Step(case) if case.group in (STEP, DROP_IN) else Workload(case)
     notes: dict[str, Record] = {FLOOR: {}}
     capture: Capture = after_projections(w.device) if case.from_engine else rotation
+    if isinstance(w, Step) and case.group == STEP:
+        capture = w.capture
 
     def captured(name: str, contender: Contender, **ran: str) -> Timer:
         notes[name] = {"error": float(f"{w.error(contender):.2g}"), **ran}
@@ -58,13 +62,27 @@ def measure(
         contender = w.gated(plan.to_json())
         return captured(name, contender, **_what_ran(contender))
 
+    def drop_in(step: Step) -> Timer:
+        want, contender = step.expected, step.drop_in(settings[OURS]["num_splits"])
+        assert_close((contender(0), want[1].float()), want, step.calls[0].tolerance)
+        return captured(OURS, contender, **_what_ran(contender))
+
     def theirs(rival: rivals.Rival) -> Timer | None:
         contender = rival.checked(w)
         return captured(rival.name, contender) if contender else None
 
     replays = {FLOOR: attempt(FLOOR, partial(_floor, w, capture))}
-    replays |= {name: attempt(name, partial(ours, name)) for name in settings}
-    for rival in rivals.installed(case.shape.operator) if with_rivals else ():
+    others = rivals.installed(case.shape.operator) if with_rivals else []
+    if isinstance(w, Step) and case.group == DROP_IN:
+        replays[OURS] = attempt(OURS, partial(drop_in, w))
+        others = [
+            rival._replace(prepare=lambda _: w.flash_attention_3())
+            for rival in others
+            if rival.name == rivals.FLASH_ATTENTION_3
+        ]
+    else:
+        replays |= {name: attempt(name, partial(ours, name)) for name in settings}
+    for rival in others:
         replays[rival.name] = attempt(rival.name, partial(theirs, rival))
     timed = runner.two_rounds(replays, attempt)
     results = {name: timing | notes[name] for name, timing in timed.items()}

@@ -28,7 +28,7 @@ from perf import (
     workload,
 )
 from perf.__main__ import main
-from perf.case import Case, engine_case
+from perf.case import DROP_IN, STEP, Case, engine_case
 from xsplit._runtime import timing as _timing
 from xsplit._runtime import trace
 from xsplit._runtime.backends import torch_split
@@ -125,6 +125,15 @@ def test_a_survey_records_the_kernels_that_trace_saw(perf, tmp_path, monkeypatch
     assert perf("--only ragged") == 0
     report = reports.read(tmp_path / "survey-card.json", "survey")
     assert report["cases"]["ragged"]["results"]["xsplit"]["kernel"] == "tall + merge"
+
+
+def test_steps_append_what_they_attend_to(perf, tmp_path, monkeypatch):
+    case = Case("small", SMALL, (70, 70), q_len=2)
+    monkeypatch.setattr(suite, "SUITE", [case.within(STEP, "step"), case.within(DROP_IN, "drop")])
+    assert perf("--only step") == 0
+    cases = reports.read(tmp_path / "survey-card.json", "survey")["cases"]
+    assert list(cases["drop-small"]["results"]) == ["floor", "xsplit"]
+    assert all(0 < each["results"]["xsplit"]["error"] < 3e-3 for each in cases.values())
 
 
 def test_random_shapes_follow_their_seed(perf, tmp_path, monkeypatch):
