@@ -58,10 +58,10 @@ def test_rounds_share_scratch_and_change_no_invariant_bit(
         assert_same_bits(in_rounds.pair, at_once.pair, "in rounds")
 
 
-@pytest.mark.parametrize(("first", "stays_whole"), [(130, True), (4000, False)])
+@pytest.mark.parametrize(("first", "stays_whole"), [(70, True), (4000, False)])
 def test_the_device_decides_whether_requests_stay_whole(emulate, first, stays_whole):
     emulate("gfx942")
-    call = Dense((first, 140, 129), 4, 1, 64, table_keys=8192).build(CPU)
+    call = Dense((first, 96, 65), 4, 1, 64, table_keys=8192).build(CPU)
     assert HIP.launch(call)[1].kernels[-1].startswith("merge")
     assert (max(run(call).splits) == 1) == stays_whole
 
