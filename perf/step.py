@@ -39,7 +39,7 @@ class Step(Workload):
         self._rotary = xsplit.Rotary(torch.cat([self._cos, self._sin], 1))
         for layer in range(self.layers):
             self.write(layer)
-        self.expected = self.calls[0].reference()  # while q is rotated
+        _ = self.expected  # is kept from now, while q is rotated
 
     def _project(self) -> None:
         """Stands for the projection: an ordinary kernel, which no launch overlaps."""
@@ -52,7 +52,11 @@ class Step(Workload):
         xsplit.write_kv(*caches, k, v, self._slots, rotary=self._rotary, positions=positions, q=q)
 
     def capture(self, attend: Callable[[int], object], layers: int) -> Timer:
-        return rotation(lambda layer: (self.write(layer), attend(layer)), layers)
+        def step(layer: int) -> None:
+            self.write(layer)
+            attend(layer)
+
+        return rotation(step, layers)
 
     def _appending(self, function: Callable[..., Any], caches: Any, **options: Any) -> Contender:
         options |= {"k": self._k, "v": self._v, "rotary_cos": self._cos, "rotary_sin": self._sin}
