@@ -199,12 +199,12 @@ def test_planted_fault_is_caught(plant, name, complaint, monkeypatch, fresh_disp
     ids=["window off by one", "dropped split"],
 )
 def test_fault_planted_in_a_kernel_is_caught(field, change, name, monkeypatch, fresh_dispatch):
-    fields = launch.scalar_fields
+    fields = launch.call_fields
 
     def faulty(*arguments):
         found = dict(fields(*arguments))
         return found | {field: found[field] + change}
 
-    monkeypatch.setattr(launch, "scalar_fields", faulty)
+    monkeypatch.setattr(launch, "call_fields", faulty)
     with pytest.raises(GateFailure):
         CASES[name].run(on_gpu())

@@ -19,6 +19,7 @@ import xsplit
 from xsplit._gate import Dense, Mla, Sparse
 from xsplit._gate.compare import assert_close
 from xsplit._planning import kernels, policies, scratch
+from xsplit._runtime import dispatch
 from xsplit._runtime.backends import torch_split
 
 HERE = Path(__file__).parent
@@ -154,9 +155,11 @@ def test_a_changed_list_of_kernels_gives_one_warning(change, monkeypatch, fresh_
         "added": ([own], [own, taller]),
         "removed": ([own, taller], [own]),
     }[change]
-    monkeypatch.setattr(kernels, "split_variants", lambda *_: before)
+    listed = [*before]
+    for module in (kernels, dispatch):
+        monkeypatch.setattr(module, "split_variants", lambda *_: listed)
     text = plan().to_json()
-    monkeypatch.setattr(kernels, "split_variants", lambda *_: after)
+    listed[:] = after
     fresh_dispatch()
     with one_warning("kernels was"):
         assert run(xsplit.Plan.from_json(text)).kernel == "torch"
