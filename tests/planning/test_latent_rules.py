@@ -9,7 +9,8 @@ import xsplit
 from xsplit._planning.choices import Options
 from xsplit._planning.explain import explain
 from xsplit._planning.folding import finisher_grid
-from xsplit._planning.kernels import native_variants, split_kernels, target_of
+from xsplit._planning.kernels import native_variants, resident_teams, split_kernels, target_of
+from xsplit._planning.latent_grid import _Work
 from xsplit._planning.plan import layout_for, make_plan
 from xsplit._planning.schedule import Extent, Queries
 from xsplit._planning.stored import Choices
@@ -99,3 +100,16 @@ def test_every_choice_fits_the_plans_scratch(policy, heads):
     for batch, keys, q_len in product((1, 5, 70, 400), (100, 3000, 2**17), (1, 4)):
         plan, _, layout = laid_out(mla(heads), policy, batch, keys, q_len)
         assert layout.scratch.size <= plan.scratch_bytes
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_the_bound_that_skips_a_kernel_is_below_all_its_times(heads):
+    shape = mla(heads)
+    timed = [k for k in split_kernels("cuda", H100, shape) if k.pace]
+    assert timed
+    for kernel, batch, keys in product(timed, (1, 7, 64, 500), (64, 1000, 100_000)):
+        problem = Problem(shape, torch.device("cpu"), batch, batch, 1, keys)
+        work = _Work.of(problem, kernel, kernel.pace, 1)
+        for line in (work.tiles + batch - 1, work.tiles * batch):
+            times = [work.us(teams, line) for teams in range(resident_teams(kernel, shape) + 1)]
+            assert work.least_us(line) <= min(times)

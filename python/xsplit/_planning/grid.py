@@ -1,7 +1,6 @@
 """Sizes the grids of a call's split kernels. It uses only what the host knows."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import ceil
 from typing import NamedTuple
 
@@ -45,6 +44,8 @@ class Call(NamedTuple):
 
 def team_tokens(problem: Problem, kernel: Kernel, q_len: int) -> int:
     """How many query tokens a team holds. Longer queries are cut into passes of that many."""
+    if q_len == 1:
+        return 1
     shape = problem.shape
     even = problem.tokens >= _EVEN_QUERIES * problem.batch * problem.max_q_len
     tiles = row_tiles(kernel, shape, q_len)
@@ -60,8 +61,10 @@ def even_teams(teams: int, batch: int, costs: Costs) -> int:
         # The merge reads a power of two of splits at once, and a few more would double its threads.
         power = 1 << (teams.bit_length() - 1)
         return power if power >= fewest else teams
-    fits = (n for n in range(teams, fewest - 1, -1) if n % batch == 0 or batch % n == 0)
-    return next(fits, teams)
+    if batch <= teams:
+        multiple = teams - teams % batch
+        return multiple if multiple >= fewest else teams
+    return next((n for n in range(teams, fewest - 1, -1) if batch % n == 0), teams)
 
 
 def _unsplit_waves(batch: int, teams: int, kernel: Kernel) -> float:
@@ -119,7 +122,7 @@ def _route(problem: Problem, assigned: Assignment, call: Call) -> Route:
     tiles = most_tiles(problem, kernel.tile)
     longest = Extent(0, problem.max_keys - 1, problem.max_extra_keys - 1)
     chunks = most_chunks(schedule, tiles, longest, kernel.tile)
-    own = replace(problem, max_q_len=held) if kernel.folds else problem
+    own = problem if held == problem.max_q_len else problem.having(max_q_len=held)
     limit = 0 if cuts else spread_limit(own, kernel, schedule, call.costs)
     if chunks == 1 and not (limit or pass_tokens):
         # The hardware deals blocks to SMs best, but each new block begins with nothing in flight.
@@ -147,6 +150,8 @@ def _fitted_route(
 
 def _rounds(tokens: int, most: int) -> tuple[range, ...]:
     """Equal ones, of at most `most` tokens."""
+    if tokens <= most:
+        return (range(tokens),)
     size = ceil_div(tokens, ceil_div(tokens, max(1, most)))
     return tuple(range(first, min(first + size, tokens)) for first in range(0, tokens, size))
 

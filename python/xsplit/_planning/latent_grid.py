@@ -51,37 +51,43 @@ class _Work(NamedTuple):
         rows, tiles = ceil_div(group_size(shape) * held, across), most_tiles(problem, kernel.tile)
         return cls(kernel, pace, passes, across, rows, tiles, kernel.tile * shape.key_bytes)
 
+    def least_us(self, line: int) -> float:
+        """A bound below `us`, with any teams: all SMs are equally busy, and nothing else costs."""
+        kernel, pace = self.kernel, self.pace
+        turns = kernel.blocks_per_sm * _SHARED_SM_PACE if kernel.blocks_per_sm > 1 else 1
+        return pace.start_us + turns * pace.tile_us * line * self.row_tiles / kernel.blocks
+
     def us(self, teams: int, line: int) -> float:
         """With `line` tiles in all. No `teams` means one for each request, and no merge."""
-        kernel, pace, passes = self.kernel, self.pace, self.passes
-        equal = line == passes * self.tiles
-        write, merge = _WRITE_US * self.rows, 0.0
-        on_sm = ceil_div((teams or passes) * self.row_tiles * kernel.blocks_per_sm, kernel.blocks)
-        if teams and 2 * teams * self.row_tiles * kernel.blocks_per_sm > kernel.blocks:
-            on_sm = kernel.blocks_per_sm  # blocks that launch behind a merge go wherever they fit
-        turns = on_sm * _SHARED_SM_PACE if min(on_sm, kernel.blocks_per_sm) > 1 else on_sm
+        kernel, (start_us, tile_us, restart_us), passes, across, rows, tiles, tile_bytes = self
+        per_sm, write, merge = kernel.blocks_per_sm, _WRITE_US * rows, 0.0
+        on_sm = ceil_div((teams or passes) * across * per_sm, kernel.blocks)
+        if 2 * teams * across * per_sm > kernel.blocks:
+            on_sm = per_sm  # blocks that launch behind a merge go wherever they fit
+        turns = on_sm * _SHARED_SM_PACE if on_sm > 1 and per_sm > 1 else on_sm
         if teams:
-            cuts_unevenly = not equal or bool(self.tiles > 1 and teams % passes and passes % teams)
-            splits = ceil_div(passes, teams) + cuts_unevenly
-            busy = ceil_div(line, teams) * pace.tile_us + (splits - 1) * (pace.restart_us + write)
+            restarts = (passes - 1) // teams
+            if line != passes * tiles or (tiles > 1 and teams % passes and passes % teams):
+                restarts += 1  # shares begin within requests
+                row_us = _MERGE_ROW_US * (teams + min(teams, passes))
+            else:
+                row_us = _EVEN_MERGE_ROW_US * teams * (teams > passes)
+            busy = ceil_div(line, teams) * tile_us + restarts * (restart_us + write)
             busy = turns * (busy + write)
-            uneven_us = _MERGE_ROW_US * (teams + min(teams, passes))
-            row_us = uneven_us if cuts_unevenly else _EVEN_MERGE_ROW_US * teams * (teams > passes)
-            merge = _MERGE_US + row_us * self.row_tiles * self.rows
+            merge = _MERGE_US + row_us * across * rows
         else:
-            restarts = (ceil_div(on_sm, kernel.blocks_per_sm) - 1) * pace.restart_us
-            mean = turns * (line / passes * pace.tile_us + write) + restarts
-            busy = max(mean, self.tiles * pace.tile_us + write)
-        return pace.start_us + max(busy, line * self.tile_bytes / _BYTES_PER_US + write) + merge
+            mean = turns * (line / passes * tile_us + write) + (on_sm - 1) // per_sm * restart_us
+            busy = max(mean, tiles * tile_us + write)
+        return start_us + max(busy, line * tile_bytes / _BYTES_PER_US + write) + merge
 
 
 def _team_counts(work: _Work, resident: int, known: bool, costs: Costs) -> list[int]:
     """Fewer teams than the GPU holds leave less to merge, and may begin where requests do."""
     passes = work.passes
-    most = min(resident, passes * min(work.tiles, MOST_SPLITS_AT_ONCE))
+    most = min(resident, passes * work.tiles, passes * MOST_SPLITS_AT_ONCE)
     counts = {even_teams(most, passes, costs), most // passes * passes}
     counts |= {even_teams(max(1, most // 2 // passes * passes), passes, costs), most * known}
-    split = sorted(teams for teams in counts if teams > 1)
+    split = sorted(counts - {0, 1})
     one_long = work.tiles + passes - 1
     if split and not known and work.us(0, one_long) > _MOST_UNSPLIT_LOSS * work.us(most, one_long):
         return split
@@ -106,7 +112,7 @@ def fastest(
     if (scales := FORMATS[shape.cache].scales) and scales.element is FLOAT32:
         # The tall kernel rounds such values to bfloat16, which fewer rows need not pay for.
         tallest = assigned.kernel.rows
-    best, least_us = assigned, inf
+    best, least_us = None, inf
     for kernel in reversed(kernels):
         if not kernel.pace or kernel.rows > tallest:
             continue
@@ -114,7 +120,7 @@ def fastest(
         work = _Work.of(problem, kernel, kernel.pace, held)
         full = work.passes * work.tiles
         mixed = full if known else work.tiles + (full - work.tiles) // _UNEVEN_FILL
-        if kernel.pace.tile_us * mixed * work.row_tiles / kernel.blocks > least_us:
+        if work.least_us(full) * work.least_us(mixed) > least_us**2:
             continue
         for teams in _team_counts(work, resident_teams(kernel, shape, held), known, costs):
             us = work.us(teams, full)
@@ -123,6 +129,7 @@ def fastest(
             if held < q_len:
                 us += _PASSES_US
             if us < least_us:
-                schedule = _schedule(work, teams, known)
-                best, least_us = Assignment(kernel, schedule, assigned.q_lens, teams), us
-    return best
+                best, least_us = (work, teams), us
+    assert best
+    work, teams = best
+    return Assignment(work.kernel, _schedule(work, teams, known), assigned.q_lens, teams)

@@ -1,7 +1,6 @@
 """How a call lies on the GPU: its routes, its rounds and where partial results go."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._problem.problem import Problem
@@ -51,14 +50,13 @@ class Pass(NamedTuple):
     spread_tiles: int  # the length of its line if that is spread, else 0
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """Each round runs every route and then the merge, on its own tokens and the same scratch."""
 
     routes: tuple[Route, ...]  # for the fewest queries first
     kv_heads: int
     rounds: tuple[range, ...]
-    scratch: Scratch = Scratch()  # noqa: RUF009
+    scratch: Scratch = Scratch()
     merges: bool = False
     token_slots: int = 0
     split_slots: int = 0

@@ -2,7 +2,7 @@
 
 from collections import namedtuple
 from dataclasses import dataclass, make_dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -38,3 +38,9 @@ class Problem(_Settings):
     ragged: bool = False
     lengths_known: bool = False  # every request has exactly max_keys and max_extra_keys
     features: frozenset[str] = frozenset()  # those that the call sets
+
+    def having(self, **fields: Any) -> Self:
+        """What `dataclasses.replace` gives, in a tenth of the time."""
+        made = object.__new__(type(self))
+        made.__dict__.update(self.__dict__, **fields)
+        return made

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -22,6 +23,11 @@ def _width(name: str, value: Any) -> int:
     if integer(name, value, 16, 512) % 8:
         raise ArgumentError(f"{name} must be a multiple of 8 from 16 to 512, got {value}")
     return int(value)
+
+
+@cache
+def _token_bytes(format: str, dims: int) -> int:
+    return FORMATS[format].record(dims).token_bytes
 
 
 def _settle(shape: object, **values: object) -> None:
@@ -77,7 +83,7 @@ class GqaShape:
     @property
     def key_bytes(self) -> int:
         """What one token of one KV head takes in the cache."""
-        return FORMATS[self.cache].record(self.head_dim + self.value_dim).token_bytes
+        return _token_bytes(self.cache, self.head_dim + self.value_dim)
 
 
 @dataclass(frozen=True)
@@ -112,7 +118,7 @@ class MlaShape(_LatentShape):
 
     @property
     def key_bytes(self) -> int:
-        return FORMATS[self.cache].record(self.head_dim).token_bytes
+        return _token_bytes(self.cache, self.head_dim)
 
 
 @dataclass(frozen=True, init=False)
@@ -143,7 +149,7 @@ class SparseShape(_LatentShape):
 
     @property
     def key_bytes(self) -> int:
-        return FORMATS[self.cache].record(self.head_dim).token_bytes
+        return _token_bytes(self.cache, self.head_dim)
 
 
 Shape = GqaShape | MlaShape | SparseShape

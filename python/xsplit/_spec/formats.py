@@ -1,5 +1,6 @@
 """The table of cache formats in torch's dtypes, and the widths of latent attention."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -18,10 +19,12 @@ def dtype_of(element: Element) -> torch.dtype:
     return getattr(torch, element.name)
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+@cache
 def cache_dtypes(operator: str, query: torch.dtype) -> tuple[torch.dtype, ...]:
     """Of the caches that `operator` takes by dtype: the queries' own, and the narrow ones."""
     rows = [row for row in FORMATS.values() if operator in row.operators and not row.packed]

@@ -44,6 +44,9 @@ class Target:
     shipped: bool = True
     costs: Costs = _HOPPER_COSTS  # only Hopper has been timed, so the others borrow its figures
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # it keys several caches, and all the fields take long
+
     @property
     def wheel(self) -> str:
         return f"xsplit-{self.name}"
