@@ -97,11 +97,12 @@ SPARSE = [
     (main(lengths=ints(9, 10)), ValueError, "row 1: main.lengths is 10"),
     (main(indices=ints(1, 2), lengths=None, indptr=ints(0, 2, 1)), ValueError, "row 1"),
 ]
+MISTAKES = dict(zip(CALLS, (DECODE, MLA, SPARSE), strict=True))
 
 
 @pytest.mark.parametrize(
     ("operator", "changes", "error", "message"),
-    [(op, *row) for op, rows in zip(CALLS, (DECODE, MLA, SPARSE), strict=True) for row in rows],
+    [(op, *row) for op, rows in MISTAKES.items() for row in rows],
 )
 def test_refused_before_anything_is_written(operator, changes, error, message):
     call, function = CALLS[operator], getattr(xsplit, operator)
@@ -110,6 +111,23 @@ def test_refused_before_anything_is_written(operator, changes, error, message):
         function(**{**call.arguments, "out": out, **changes})
     assert isinstance(caught.value, xsplit.XsplitError)
     assert not records and (out == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("operator", "other"),
+    [("decode", Dense((9,), q_len=2)), ("mla_decode", Mla((9,))), ("sparse_decode", Sparse((9,)))],
+)
+def test_refused_alike_after_a_call_of_another_size(operator, other, fresh_dispatch):
+    function, good = getattr(xsplit, operator), other.build(CPU).arguments
+    for changes, error, message in MISTAKES[operator]:
+        fresh_dispatch()
+        refusals = set()
+        for _ in range(2):
+            with pytest.raises(error, match=message) as caught:
+                function(**CALLS[operator].arguments | changes)
+            refusals.add(repr(caught.value))
+            function(**good)
+        assert len(refusals) == 1
 
 
 def test_empty_batches_and_queries():

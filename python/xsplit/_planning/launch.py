@@ -1,7 +1,6 @@
 """A launch: all that one call submits to the GPU, as plain data."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -50,6 +49,12 @@ def _adapted(variant: Variant, operands: Operands, fields: abi.Scalars) -> Varia
     )
 
 
+def _split_variant(plan: Plan, target: Target, name: str) -> Variant:
+    if plan.backend == target.backend:
+        return native_variants(target)[name]
+    return next(v for v in split_variants(plan.backend, target, plan.shape) if v.name == name)
+
+
 def _merge(
     plan: Plan, target: Target, problem: Problem, layout: Layout, tokens: range
 ) -> tuple[Variant, tuple[int, int]]:
@@ -63,21 +68,22 @@ def _steps(
     plan: Plan, target: Target, problem: Problem, layout: Layout, operands: Operands, out: Tensor
 ) -> Iterator[Step]:
     """In each round, every route's split kernel and finisher, and then the merge."""
-    serving = {v.name: v for v in split_variants(plan.backend, target, problem.shape)}
     if plan.backend == "torch":
-        yield Step(serving[layout.tallest.kernel.name], layout.grid(layout.tallest), b"")
+        split = _split_variant(plan, target, layout.tallest.kernel.name)
+        yield Step(split, layout.grid(layout.tallest), b"")
         return
-    common = call_fields(problem, layout, operands, out)
+    fields = call_fields(problem, layout, operands, out)
     for tokens in layout.rounds:
         for route in layout.routes:
-            scalars = abi.pack_scalars({**common, **step_fields(problem, layout, route, tokens)})
-            split = serving[route.kernel.name]
+            fields.update(step_fields(problem, layout, route, tokens))
+            scalars = abi.pack_scalars(fields)
+            split = _split_variant(plan, target, route.kernel.name)
             if plan.backend == "triton":
-                split = _adapted(split, operands, common)
+                split = _adapted(split, operands, fields)
             yield Step(split, layout.grid(route), scalars)
             if split.folding and route.spread_limit:
                 finisher = native_variants(target)[split.folding.finisher]
-                own = replace(problem, max_q_len=route.team_tokens)
+                own = problem.having(max_q_len=route.team_tokens)
                 sm_count = plan.device.sm_count
                 grid = finisher_grid(own, split.folding, finisher, layout.split_limit, sm_count)
                 yield Step(finisher, grid, scalars)

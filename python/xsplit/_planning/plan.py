@@ -19,7 +19,7 @@ from .._problem.checks.scalars import MAX_KEYS, choice
 from .._problem.checks.tensors import ALIGNMENT
 from .._problem.problem import Problem
 from .._problem.shapes import Shape
-from .._spec.targets import DeviceFacts
+from .._spec.targets import Costs, DeviceFacts
 from . import stored
 from .choices import BACKENDS, chunk_rule
 from .grid import Assignment, lay_out
@@ -71,6 +71,10 @@ class Plan:
     def _bands(self) -> list[Band]:
         return bands_for(self.policy, self.shape, self.kernels, self.schedule, self.own_rule)
 
+    @cached_property
+    def _costs(self) -> Costs:
+        return target_of(self.device).costs
+
     @property
     def kernel(self) -> str:
         """The kernel that serves one query a request."""
@@ -85,8 +89,9 @@ class Plan:
 
     def with_scratch(self, scratch: Tensor | None) -> "Plan":
         """This plan on a caller's buffer. Calls on the result must not overlap."""
-        made = replace(self, scratch=scratch)
-        object.__setattr__(made, "_json", self.to_json())
+        made, record = object.__new__(type(self)), self.to_json()
+        vars(made).update(vars(self), scratch=scratch, _json=record)  # with what it has worked out
+        made.__post_init__()
         return made
 
     def to_json(self) -> str:
@@ -182,6 +187,8 @@ def check_scratch_device(plan: Plan, device: torch.device) -> None:
 def check_options(plan: Any, policy: Any, num_splits: Any, backend: Any) -> None:
     if not isinstance(plan, Plan):
         raise ArgumentTypeError(f"plan must come from xsplit.plan, got {type(plan).__name__}")
+    if policy is None and num_splits is None and backend is None:
+        return
     given = {
         "policy": (policy is None or choice("policy", policy, POLICIES), plan.policy),
         "backend": (backend is None or choice("backend", backend, BACKENDS), plan.backend),
@@ -223,15 +230,15 @@ def on_bands(plan: Plan, bands: list[Band]) -> Plan:
 
 
 def _assignments(plan: Plan, problem: Problem) -> list[Assignment]:
-    bands = bands_of(plan, problem)
-    ends = [*(band.first_q_len for band in bands[1:]), problem.max_q_len + 1]
-    return [
-        Assignment(plan._kernel_for(end - 1), band.schedule, range(band.first_q_len, end))
-        for band, end in zip(bands, ends, strict=True)
-    ]
+    assignments, end = [], problem.max_q_len + 1
+    for first, kernels, schedule in reversed(bands_of(plan, problem)):
+        kernel = choose_kernel(kernels, plan.shape, end - 1)
+        assignments.append(Assignment(kernel, schedule, range(first, end)))
+        end = first
+    return assignments[::-1]
 
 
 def layout_for(plan: Plan, problem: Problem) -> Layout:
-    costs = target_of(plan.device).costs
+    costs = plan._costs
     assignments = [fastest(problem, plan.kernels, a, costs) for a in _assignments(plan, problem)]
     return lay_out(problem, plan.kernels, assignments, plan.schedule, costs, plan.backend)

@@ -1,43 +1,46 @@
 """Fills in the scalars of the attention kernels' argument struct."""
 
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain, repeat
+from math import gcd
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._problem.checks.scalars import MAX_KEYS
-from .._problem.checks.tensors import is_aligned
+from .._problem.checks.tensors import ALIGNMENT, row_strides
 from .._problem.problem import Operands, Problem
-from .._problem.shapes import group_size
+from .._problem.shapes import Shape, group_size
 from .._spec import abi
 from .._spec.cache_formats import FORMATS
 from .._spec.operators import kernel_settings
 from .layout import Layout, Route
 from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 
+_BITS = {name: 1 << bit for bit, name in enumerate(abi.FLAGS)}
+# By a tensor's place among the operands: the dtype that has a flag, and that flag.
+_DTYPE_FLAGS = [
+    (Operands._fields.index(name), getattr(torch, dtype), _BITS[f"{name}_{dtype}"])
+    for names, dtype in ((abi.INDEX_TENSORS, "int64"), (abi.FLOAT_TENSORS, "float32"))
+    for name in names
+]
+_SWITCHES = kernel_settings(bool)
+_NUMBERS = kernel_settings(int) + kernel_settings(float)
+_AXES = ("batch", "token", "head")
+_ROWS = {name: [f"{name}_{axis}_stride" for axis in _AXES] for name in ("q", "out", "bias")}
+_LISTS = {name: [f"{name}_stride", f"{name}_width"] for name in ("table", "main", "extra")}
+_MASK = ["mask_batch_stride", "mask_row_stride"]
 
-def _strides(prefix: str, axes: str, tensor: Tensor | None) -> dict[str, int]:
-    """The leading strides. An axis of one element gets 0, since its stride is arbitrary."""
-    names = [f"{prefix}_{axis}_stride" for axis in axes.split()]
-    if tensor is None:
-        return dict.fromkeys(names, 0)
-    strides = [s if n > 1 else 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
-    return dict(zip(names, strides[:-1] + [0] * len(names), strict=False))
-
-
-def _row_strides(prefix: str, tensor: Tensor | None) -> dict[str, int]:
-    if tensor is not None and tensor.dim() == 3:
-        tensor = tensor.unsqueeze(1)
-    return _strides(prefix, "batch token head", tensor)
-
-
-def _list_layout(prefix: str, tensor: Tensor | None) -> dict[str, int]:
-    stride = tensor.stride(0) if tensor is not None and tensor.dim() == 2 else 0
-    return {f"{prefix}_stride": stride, f"{prefix}_width": 0 if tensor is None else tensor.size(-1)}
+Fields = dict[str, Any]
+_CacheLayout = tuple[Sequence[int], Sequence[int]] | None  # shape and strides
 
 
-def _paging(prefix: str, cache: Tensor | None) -> dict[str, int]:
+def _paging(prefix: str, cache: _CacheLayout) -> Fields:
     # The page size holds for a cache with no pages too, since it bounds the reads of the table.
-    pages = len(cache) if cache is not None and cache.numel() else 0
-    size = 1 if cache is None else max(1, cache.size(1))
+    pages = cache[0][0] if cache and all(cache[0]) else 0
+    size = max(1, cache[0][1]) if cache else 1
     shift = 31 + (size - 1).bit_length()
     return {
         f"{prefix}pages": pages,
@@ -47,26 +50,71 @@ def _paging(prefix: str, cache: Tensor | None) -> dict[str, int]:
     }
 
 
-def _flags(problem: Problem, operands: Operands) -> int:
-    dtypes = {name: t.dtype for name, t in operands._asdict().items() if t is not None}
-    caches = (operands.k, operands.v, operands.extra)
-    flags = {
-        **{f"{name}_int64": dtypes.get(name) == torch.int64 for name in abi.INDEX_TENSORS},
-        **{f"{name}_float32": dtypes.get(name) == torch.float32 for name in abi.FLOAT_TENSORS},
-        "q_bfloat16": problem.shape.dtype == torch.bfloat16,
-        **{name: getattr(problem, name) for name in kernel_settings(bool)},
-        "main_fnuz": problem.main_fp8 == "e4m3fnuz",
-        "extra_fnuz": problem.extra_fp8 == "e4m3fnuz",
-        # Where scales end a page, records lie closer together than the tensor's stride says.
-        "unaligned": not all(
-            is_aligned(cache[:, :1] if FORMATS[problem.shape.cache].scales_end_page else cache)
-            for cache in caches
-            if cache is not None
-        ),
+def _cache_strides(prefix: str, axes: str, cache: _CacheLayout) -> Fields:
+    strides = chain(row_strides(*cache) if cache else (), repeat(0))
+    return {f"{prefix}_{axis}_stride": next(strides) for axis in axes.split()}
+
+
+@lru_cache(maxsize=256)
+def _layer_fields(
+    shape: Shape, k: _CacheLayout, v: _CacheLayout, extra: _CacheLayout
+) -> tuple[Fields, int]:
+    """What calls of all sizes share, and the greatest divisor of the steps between cache rows."""
+    strides = {
+        **_cache_strides("k", "page token head", k),
+        **_cache_strides("v", "page token head", v),
+        **_cache_strides("extra", "page token", extra),
     }
-    return sum(flags[name] << bit for bit, name in enumerate(abi.FLAGS))
+    # Where scales end a page, records lie closer together than the tensor's stride says.
+    pages_only = FORMATS[shape.cache].scales_end_page
+    steps = [n for name, n in strides.items() if not pages_only or name.endswith("page_stride")]
+    fields = {
+        **dict.fromkeys(chain(*_ROWS.values(), *_LISTS.values(), _MASK), 0),  # for absent tensors
+        **strides,
+        **_paging("", k),
+        **_paging("extra_", extra),
+        "q_heads": shape.q_heads,
+        "kv_heads": shape.kv_heads,
+        "group": group_size(shape),
+        "head_dim": shape.head_dim,
+        "value_dim": shape.value_dim,
+    }
+    return fields, gcd(*steps)
 
 
+def _add_rows(fields: Fields, prefix: str, tensor: Tensor | None) -> None:
+    if tensor is not None:
+        batch, token, head = _ROWS[prefix]
+        strides = row_strides(tensor.shape, tensor.stride())
+        fields[batch], fields[head] = strides[0], strides[-1]
+        fields[token] = strides[1] if len(strides) == 3 else 0
+
+
+def _add_list(fields: Fields, prefix: str, tensor: Tensor | None) -> None:
+    if tensor is not None:
+        stride, width = _LISTS[prefix]
+        fields[stride] = tensor.stride()[0] if tensor.dim() == 2 else 0
+        fields[width] = tensor.shape[-1]
+
+
+def _flags(problem: Problem, operands: Operands, cache_step: int) -> int:
+    borders = cache_step * operands.k.itemsize
+    for cache in (operands.k, operands.v, operands.extra):
+        if cache is not None:
+            borders |= cache.data_ptr()
+    flags = _BITS["unaligned"] * (borders % ALIGNMENT != 0)
+    flags |= _BITS["q_bfloat16"] * (problem.shape.dtype == torch.bfloat16)
+    flags |= _BITS["main_fnuz"] * (problem.main_fp8 == "e4m3fnuz")
+    flags |= _BITS["extra_fnuz"] * (problem.extra_fp8 == "e4m3fnuz")
+    for name in _SWITCHES:
+        flags |= _BITS[name] * getattr(problem, name)
+    for place, dtype, bit in _DTYPE_FLAGS:
+        if operands[place] is not None and operands[place].dtype == dtype:
+            flags |= bit
+    return flags
+
+
+@lru_cache(maxsize=256)
 def _schedule_fields(schedule: Schedule, tile: int) -> abi.Scalars:
     steps: tuple[tuple[int, int], ...] = ()
     if isinstance(schedule, Balanced):
@@ -110,44 +158,38 @@ def step_fields(problem: Problem, layout: Layout, route: Route, tokens: range) -
     }
 
 
-def call_fields(problem: Problem, layout: Layout, operands: Operands, out: Tensor) -> abi.Scalars:
+def call_fields(problem: Problem, layout: Layout, operands: Operands, out: Tensor) -> Fields:
     """The rest of `abi.SCALARS`."""
-    shape, scratch = problem.shape, layout.scratch
-    return {
-        **_row_strides("q", operands.q),
-        **_row_strides("out", out),
-        **_row_strides("bias", operands.rel_bias),
-        **_strides("k", "page token head", operands.k),
-        **_strides("v", "page token head", operands.v),
-        **_strides("extra", "page token", operands.extra),
-        **_strides("mask", "batch row", operands.draft_mask),
-        **_list_layout("table", operands.block_table),
-        **_list_layout("main", operands.main_indices),
-        **_list_layout("extra", operands.extra_indices),
-        **_paging("", operands.k),
-        **_paging("extra_", operands.extra),
+    caches, scratch = (operands.k, operands.v, operands.extra), layout.scratch
+    layouts = [None if cache is None else (cache.shape, cache.stride()) for cache in caches]
+    shared, cache_step = _layer_fields(problem.shape, *layouts)
+    fields = shared | {
         "place_offset": scratch.place_offset,
         "tile_result_offset": scratch.tile_result_offset,
-        "flags": _flags(problem, operands),
+        "flags": _flags(problem, operands, cache_step),
         "batch": problem.batch,
         "tokens": problem.tokens,
         "batch_tokens": 1 if problem.ragged else problem.max_q_len,
         "max_q_len": problem.max_q_len,
-        "q_heads": shape.q_heads,
-        "kv_heads": shape.kv_heads,
-        "group": group_size(shape),
-        "head_dim": shape.head_dim,
-        "value_dim": shape.value_dim,
         "max_keys": problem.max_keys,
         "max_extra_keys": problem.max_extra_keys,
-        "bias_extent": 0 if operands.rel_bias is None else operands.rel_bias.size(-1),
+        "bias_extent": 0 if operands.rel_bias is None else operands.rel_bias.shape[-1],
         "k_scale_stride": int(operands.k_scales is not None and operands.k_scales.numel() > 1),
         "v_scale_stride": int(operands.v_scales is not None and operands.v_scales.numel() > 1),
-        **{name: getattr(problem, name) or 0 for name in kernel_settings(int)},
-        **{name: getattr(problem, name) or 0.0 for name in kernel_settings(float)},
         "merges": int(scratch.size > 0),
         "merge_ways": layout.merge_ways,
         "token_slots": layout.token_slots,
         "split_slots": layout.split_slots,
         "split_limit": layout.split_limit,
     }
+    for name in _NUMBERS:
+        fields[name] = getattr(problem, name) or 0
+    _add_rows(fields, "q", operands.q)
+    _add_rows(fields, "out", out)
+    _add_rows(fields, "bias", operands.rel_bias)
+    _add_list(fields, "table", operands.block_table)
+    _add_list(fields, "main", operands.main_indices)
+    _add_list(fields, "extra", operands.extra_indices)
+    if (mask := operands.draft_mask) is not None:
+        fields.update(zip(_MASK, row_strides(mask.shape, mask.stride()), strict=True))
+    return fields

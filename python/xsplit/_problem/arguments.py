@@ -1,7 +1,6 @@
 """Sorts an operator's named arguments into operands and settings, and checks them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -29,19 +28,22 @@ class Operator:
         self.operands, self.settings = operands_of(name), settings_of(name)
         self.defaults = {argument_name(name, row.name): None for row in self.operands}
         self.defaults |= {argument_name(name, row.name): row.default for row in self.settings}
+        self._shaped = [row for row in self.operands if row.shapes]
+        self._optional = [row.name for row in self.operands if not row.required]
+        self._settings = {row.name: row for row in self.settings}
 
     def check(self, given: Operands, settings: Settings) -> Problem:
-        values = {row.name: value for row, value in zip(self.settings, settings, strict=True)}
+        values = dict(zip(self._settings, settings, strict=True))
         # The operator's own checks take out the settings that need more than their row says.
         problem = self._own_checks(given, values)
-        for operand in self.operands:
-            check_operand(operand, given, problem)
-        rest = [row for row in self.settings if row.name in values]
-        problem = replace(problem, **{r.name: check_setting(r, values[r.name]) for r in rest})
-        optional = [row.name for row in OPERANDS if not row.required]
-        features = [name for name in optional if getattr(given, name) is not None]
-        features += [row.name for row in KERNEL_SETTINGS if getattr(problem, row.name) != row.off]
-        return replace(problem, features=frozenset(features))
+        features = [name for name in self._optional if getattr(given, name) is not None]
+        for operand in self._shaped:
+            if getattr(given, operand.name) is not None:
+                check_operand(operand, given, problem)
+        rest = {name: check_setting(self._settings[name], value) for name, value in values.items()}
+        fields = vars(problem) | rest
+        features += [row.name for row in KERNEL_SETTINGS if fields[row.name] != row.off]
+        return problem.having(**rest, features=frozenset(features))
 
     def checked(self, **arguments: Any) -> tuple[Problem, Operands]:
         """For callers that launch nothing. Optional arguments may be left out."""

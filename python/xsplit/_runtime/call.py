@@ -18,14 +18,14 @@ from .._planning.plan import Plan, check_options
 from .._problem.arguments import Binding, Operator
 from .._problem.call_checks.values import check_values
 from .._problem.checks.overlap import Footprint, overlap
-from .._problem.checks.scalars import MAX_ROWS, boolean
+from .._problem.checks.scalars import boolean
 from .._problem.checks.tensors import check_plain, check_writable, is_aligned, tensor
 from .._problem.problem import Operands, Problem
 from .._spec.operators import argument_name
 from . import trace
 from .backends.base import Backend
 from .call_cache import SignatureCache
-from .plans import fall_back, narrowed, replay, resolve
+from .plans import fall_back, forget_plans, replay, unbounded_plan
 
 Result = Tensor | tuple[Tensor, Tensor]
 
@@ -39,6 +39,18 @@ _signatures: SignatureCache["_Prepared"] = SignatureCache()
 def forget_signatures() -> None:
     _forms.clear()
     _signatures.clear()
+    forget_plans()
+
+
+@lru_cache(maxsize=16)
+def _checks_values(device: torch.device, _fingerprint: tuple[Any, ...]) -> bool:
+    """Remembered by the fingerprint of the environment, which is slow to read."""
+    return wants_value_checks() or device.type == "cpu"
+
+
+def _spell_tensors(operator: str) -> list[str]:
+    inputs = [f"the input {argument_name(operator, name)}" for name in Operands._fields]
+    return [*inputs, "out", "the plan's scratch"]
 
 
 class _Overlaps:
@@ -47,13 +59,13 @@ class _Overlaps:
     def __init__(
         self, operator: str, given: Operands, out: Tensor | None, scratch: Tensor | None
     ) -> None:
-        named = {f"the input {argument_name(operator, n)}": t for n, t in given._asdict().items()}
-        named |= {"out": out, "the plan's scratch": scratch}
-        self._names = [name for name, t in named.items() if t is not None]
-        self._footprints = prints = [Footprint.of(t) for t in named.values() if t is not None]
+        tensors = (*given, out, scratch)
+        self._operator = operator
+        self._places = [place for place, t in enumerate(tensors) if t is not None]
+        self._footprints = prints = [Footprint.of(t) for t in tensors if t is not None]
         first_written = len(prints) - (out is not None) - (scratch is not None)
         # Two tensors, and the distances from one to the other between which their spans meet.
-        self.pairs = [
+        self._pairs = [
             (written, other, -prints[other].span, prints[written].span)
             for written in range(first_written, len(prints))
             for other in range(written)
@@ -62,12 +74,12 @@ class _Overlaps:
     # An engine passes the same addresses at every step, one set for each layer.
     @lru_cache(maxsize=4096)  # noqa: B019
     def refuse(self, *addresses: int) -> None:
-        for written, other, low, high in self.pairs:
+        for written, other, low, high in self._pairs:
             distance = addresses[other] - addresses[written]
             if low < distance < high and overlap(
                 self._footprints[written], self._footprints[other], distance
             ):
-                names = self._names[written], self._names[other]
+                names = [_spell_tensors(self._operator)[self._places[i]] for i in (written, other)]
                 raise ArgumentError(f"{names[0]} overlaps {names[1]}; pass separate memory")
 
 
@@ -85,27 +97,26 @@ class _Prepared:
     ) -> None:
         return_lse, *options = common
         self.problem = problem
-        self.requires_grad = any(t is not None and t.requires_grad for t in given)
+        self.requires_grad = any(t.requires_grad for t in given if t is not None)
         self.wants_lse = boolean("return_lse", return_lse)
         self.out_shape = (*given.q.shape[:-1], problem.shape.value_dim)
         if out is not None:
             tensor("out", out, [problem.shape.dtype], problem.device, self.out_shape)
             check_writable("out", out)
-        self.checks_values = wants_value_checks() or problem.device.type == "cpu"
+        self.checks_values = _checks_values(problem.device, environment_fingerprint())
         options_found = None
         if plan is None:
             options_found = resolve_options(*options)
-            plan = resolve(
-                problem.shape, problem.device, options_found, MAX_ROWS, None, problem.features
-            )
+            plan = unbounded_plan(problem.shape, problem.device, options_found, problem.features)
         else:
             check_options(plan, *options)
         if scratch is not None:
             check_plain("scratch", scratch)
             plan = plan.with_scratch(scratch)  # checks the buffer as it is now
-        backend = replay(plan, problem)
-        self.plan: Plan = narrowed(plan, backend, problem)
-        self.overlaps = _Overlaps(problem.shape.operator, given, out, scratch)
+        backend, self.plan = replay(plan, problem)
+        self.overlaps = None
+        if out is not None or scratch is not None:
+            self.overlaps = _Overlaps(problem.shape.operator, given, out, scratch)
         # Kernels move q and out in 16-byte pieces, so odd views of them go through a copy.
         self.copies_q = not is_aligned(given.q)
         self.stages_out = out is not None and not is_aligned(out)
@@ -117,8 +128,9 @@ class _Prepared:
                 # Triton compiles most kernels only now, so it can fail after dispatch chose it.
                 if options_found is None or options_found.backend:
                     raise
-                self.plan = fall_back(plan, problem.device, options_found, error)
-                self._bind(replay(self.plan, problem), given, out)
+                on_torch = fall_back(plan, problem.device, options_found, error)
+                backend, self.plan = replay(on_torch, problem)
+                self._bind(backend, given, out)
 
     def _bind(self, backend: Backend, given: Operands, out: Tensor | None) -> None:
         problem = self.problem
@@ -174,7 +186,8 @@ class _Form:
             return [i for i in places if i is not None and arguments[i] is not None]
 
         self.operands = itemgetter(*(none if i is None else i for i in operands))
-        self._binding = binding
+        self._settings = itemgetter(*(none if i is None else i for i in settings))
+        self._operator = binding.operator
         self._common = itemgetter(*common)
         self.values = itemgetter(record, *present(*settings, *common))
         tensors = present(*operands, out, scratch)
@@ -182,8 +195,8 @@ class _Form:
         self.tensors = itemgetter(*tensors) if len(tensors) > 1 else lambda _: ()
 
     def check(self, arguments: tuple[Any, ...], out: Any, plan: Any, scratch: Any) -> _Prepared:
-        given, settings = self._binding.sort(arguments)
-        problem = self._binding.operator.check(given, settings)
+        given = Operands._make(self.operands(arguments))
+        problem = self._operator.check(given, self._settings(arguments))
         return _Prepared(problem, given, out, self._common(arguments), plan, scratch)
 
 
@@ -210,7 +223,7 @@ def prepare(
     plain = (form, form.values(arguments), environment_fingerprint())
     tensors = form.tensors(arguments)
     prepared, addresses = _signatures.get(plain, tensors, form.check, arguments, out, plan, scratch)
-    if prepared.overlaps.pairs:
+    if prepared.overlaps:
         prepared.overlaps.refuse(*addresses)
     return prepared, tuple.__new__(Operands, form.operands(arguments)), addresses
 

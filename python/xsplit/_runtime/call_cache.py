@@ -49,7 +49,7 @@ class SignatureCache(Generic[T]):
             signature = entry = None
         if entry is None or not entry[0](*tensors):
             # Wrappers can equal plain tensors in type and layout, which only a guard sees through.
-            if signature is None or any(map(why_not_plain, tensors)):
+            if signature is None or (entry and any(map(why_not_plain, tensors))):
                 return make(*inputs), addresses
             value = make(*inputs) if entry is None else entry[1]
             if len(self._entries) >= _MOST_ENTRIES:

@@ -1,6 +1,8 @@
 """Makes plans for the devices that are present, and finds the backend that a plan names."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +18,14 @@ from .._problem.problem import Problem
 from .._problem.shapes import Shape
 from . import dispatch, drivers
 from .backends.base import Backend
+
+_MOST_REMEMBERED = 1024
+_narrowings: dict[tuple[Any, ...], tuple[Backend, Plan]] = {}
+
+
+def forget_plans() -> None:
+    _narrowings.clear()
+    unbounded_plan.cache_clear()
 
 
 def resolve(
@@ -33,6 +43,14 @@ def resolve(
     return make_plan(
         Choices(shape, facts, backend.name, policy, rule, max_rows, max_seq_len), kernels
     )
+
+
+@lru_cache(_MOST_REMEMBERED)
+def unbounded_plan(
+    shape: Shape, device: torch.device, options: Options, features: frozenset[str]
+) -> Plan:
+    """For the calls that bring none."""
+    return resolve(shape, device, options, MAX_ROWS, None, features).with_scratch(None)
 
 
 def fall_back(failed: Plan, device: torch.device, options: Options, why: BackendError) -> Plan:
@@ -72,9 +90,22 @@ def plan(
     return made
 
 
-def replay(plan: Plan, problem: Problem) -> Backend:
-    """The backend that a plan names, once it is certain to run `problem` as planned."""
+def replay(plan: Plan, problem: Problem) -> tuple[Backend, Plan]:
+    """A plan's backend, once it is certain to run `problem` as planned, and the plan narrowed."""
     check_fits(plan, problem)
+    # The call's sizes have no more say than in which bands its requests can be.
+    bands = [band.first_q_len for band in bands_of(plan, problem)]
+    key = plan.to_json(), problem.device, problem.features, *bands
+    found = _narrowings.get(key)
+    if found is None:
+        if len(_narrowings) >= _MOST_REMEMBERED:
+            _narrowings.clear()
+        backend = _backend_of(plan, problem)
+        found = _narrowings[key] = backend, _narrowed(plan, backend, problem)
+    return found
+
+
+def _backend_of(plan: Plan, problem: Problem) -> Backend:
     facts = drivers.facts_for(problem.device)
     if facts != plan.device:
         raise ArgumentError(f"plan is for {plan.device}, but the tensors are on {facts}")
@@ -87,7 +118,7 @@ def replay(plan: Plan, problem: Problem) -> Backend:
     return backend
 
 
-def narrowed(plan: Plan, backend: Backend, problem: Problem) -> Plan:
+def _narrowed(plan: Plan, backend: Backend, problem: Problem) -> Plan:
     """`plan` with no scratch, and with only the kernels that honour the call's features."""
 
     def honouring(kernels: Sequence[Kernel]) -> Sequence[Kernel]:

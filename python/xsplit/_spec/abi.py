@@ -6,6 +6,7 @@ Strides count elements of their tensor. An absent tensor is a null pointer.
 import struct
 from collections.abc import Mapping
 from enum import IntEnum
+from operator import itemgetter
 from typing import NamedTuple
 
 from .cache_formats import c_declarations
@@ -116,13 +117,16 @@ SIZE = POINTER_BLOCK.size + _SCALAR_BLOCK.size
 
 Scalars = Mapping[str, float | tuple[int, ...]]
 
+_numbers = itemgetter(*(field.name for field in SCALARS if field.length == 1))
+_ARRAYS = [field.name for field in SCALARS if field.length > 1]
+assert all(field.length > 1 for field in SCALARS[-len(_ARRAYS) :]), "arrays end the struct"
+
 
 def pack_scalars(values: Scalars) -> bytes:
     """The part of the struct that follows the pointers."""
-    flat: list[float] = []
-    for field in SCALARS:
-        value = values[field.name]
-        flat.extend(value if isinstance(value, tuple) else [value])
+    flat = _numbers(values)
+    for name in _ARRAYS:
+        flat += values[name]
     return _SCALAR_BLOCK.pack(*flat)
 
 

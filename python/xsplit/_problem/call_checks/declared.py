@@ -23,8 +23,6 @@ def check_setting(row: Setting, value: Any) -> Any:
 
 def check_operand(row: Operand, given: Operands, problem: Problem) -> None:
     value, shape = getattr(given, row.name), problem.shape
-    if value is None or not row.shapes:
-        return
     dtypes = {
         Holds.INDICES: INDEX_DTYPES,
         Holds.FLOATS: (shape.dtype, torch.float32),

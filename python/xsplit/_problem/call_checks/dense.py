@@ -1,7 +1,7 @@
 """Checks for `decode` and `mla_decode`."""
 
 import math
-from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -18,6 +18,9 @@ from ..shapes import GqaShape, MlaShape, Shape
 # ends a cap already leaves every score as it is, or none that a softmax can tell from 0.
 _LEAST_CAP, _MOST_CAP = 2.0**-60, 2.0**96
 
+# Calls of all sizes share these.
+_gqa_shape, _mla_shape = lru_cache(256)(GqaShape), lru_cache(256)(MlaShape)
+
 
 def _check_q(given: Operands, width: int | str) -> Tensor:
     forms: list[Axes] = [("B", "Hq", width), ("B", "Q", "Hq", width)]
@@ -29,27 +32,28 @@ def _check_q(given: Operands, width: int | str) -> Tensor:
 def _queries(given: Operands, max_q_len: Any) -> tuple[int, int, int]:
     """The batch, the query tokens, and the most that a request has."""
     q = given.q
-    tokens = q.shape[:-2].numel()
+    rows = q.shape[:-2]
+    tokens = rows.numel()
     if tokens > MAX_ROWS:
         raise ArgumentError(f"q has {tokens} query rows; the limit is {MAX_ROWS}")
     if given.cu_seqlens_q is None:
-        q_len = q.size(1) if q.dim() == 4 else 1
+        q_len = rows[1] if len(rows) == 2 else 1
         if max_q_len is not None and integer("max_q_len", max_q_len, 0) != q_len:
             raise ArgumentError(
                 f"max_q_len is {max_q_len}, but q has {q_len} queries a request; "
                 "leave it out, or pass cu_seqlens_q for ragged queries"
             )
-        return q.size(0), tokens, q_len
-    bounds = tensor("cu_seqlens_q", given.cu_seqlens_q, INDEX_DTYPES, q.device, ["B + 1"])
-    if not 1 <= len(bounds) <= MAX_ROWS + 1:
-        raise ArgumentError(f"cu_seqlens_q needs 1 to {MAX_ROWS + 1} entries, got {len(bounds)}")
+        return rows[0], tokens, q_len
+    (bounds,) = tensor("cu_seqlens_q", given.cu_seqlens_q, INDEX_DTYPES, q.device, ["B + 1"]).shape
+    if not 1 <= bounds <= MAX_ROWS + 1:
+        raise ArgumentError(f"cu_seqlens_q needs 1 to {MAX_ROWS + 1} entries, got {bounds}")
     if max_q_len is None:
         raise ArgumentError("cu_seqlens_q needs max_q_len, the most queries that a request has")
-    return len(bounds) - 1, tokens, integer("max_q_len", max_q_len, min(1, tokens), MAX_ROWS)
+    return bounds - 1, tokens, integer("max_q_len", max_q_len, min(1, tokens), MAX_ROWS)
 
 
 def _addressable_keys(given: Operands, cache_name: str, batch: int) -> int:
-    device, (pages, page_size) = given.q.device, given.k.shape[:2]
+    device, (pages, page_size, *_) = given.q.device, given.k.shape
     tensor("seq_lens", given.seq_lens, INDEX_DTYPES, device, [batch])
     if max(pages, page_size) >= 2**31:
         raise ArgumentError(f"{cache_name} must have under 2**31 pages, and tokens in a page")
@@ -66,10 +70,10 @@ def _addressable_keys(given: Operands, cache_name: str, batch: int) -> int:
         raise ArgumentError(f"{cache_name} must have at least 1 token a page, got {page_size}")
     optional("page_indptr", given.page_indptr, INDEX_DTYPES, device, [batch + 1], [batch])
     form: Axes = [batch, "max_pages"] if given.page_indptr is None else ["pages of all requests"]
-    table = tensor("block_table", given.block_table, INDEX_DTYPES, device, form)
-    if table.size(-1) >= 2**31:
-        raise ArgumentError(f"block_table must have under 2**31 entries, got {table.size(-1)}")
-    return min(table.size(-1) * page_size, MAX_KEYS)
+    width = tensor("block_table", given.block_table, INDEX_DTYPES, device, form).shape[-1]
+    if width >= 2**31:
+        raise ArgumentError(f"block_table must have under 2**31 entries, got {width}")
+    return min(width * page_size, MAX_KEYS)
 
 
 def _problem(shape: Shape, given: Operands, cache_name: str, settings: dict[str, Any]) -> Problem:
@@ -109,25 +113,26 @@ def _softcap(value: Any) -> float | None:
 
 def check_decode(given: Operands, settings: dict[str, Any]) -> Problem:
     q = _check_q(given, "D")
+    *_, q_heads, head_dim = q.shape
     dtypes = cache_dtypes(GqaShape.operator, q.dtype)
-    k = tensor("k_cache", given.k, dtypes, q.device, ("pages", "P", "Hkv", q.size(-1)))
-    v = tensor("v_cache", given.v, [k.dtype], q.device, (*k.shape[:3], "Dv"))
-    shape = GqaShape(q.size(-2), k.size(2), q.size(-1), q.dtype, k.dtype, v.size(-1))
+    k = tensor("k_cache", given.k, dtypes, q.device, ("pages", "P", "Hkv", head_dim))
+    pages, page_size, kv_heads, _ = k.shape
+    v = tensor("v_cache", given.v, [k.dtype], q.device, (pages, page_size, kv_heads, "Dv"))
+    shape = _gqa_shape(q_heads, kv_heads, head_dim, q.dtype, k.dtype, v.shape[-1])
     max_q_len = settings["max_q_len"]
     window, k_scale = settings.pop("window"), settings.pop("k_scale")
     problem = _problem(shape, given, "k_cache", settings)
     if given.draft_mask is not None:
         _check_draft_mask(given, problem, max_q_len, window)
     k_scale = 1.0 if k_scale is None else number("k_scale", k_scale)
-    settled: dict[str, Any] = {
-        "scale": number("scale * k_scale", problem.scale * k_scale),
-        "window": None if window is None else min(integer("window", window), MAX_KEYS),
-        "softcap": _softcap(settings.pop("softcap")),
-    }
-    return replace(problem, **settled)
+    return problem.having(
+        scale=number("scale * k_scale", problem.scale * k_scale),
+        window=None if window is None else min(integer("window", window), MAX_KEYS),
+        softcap=_softcap(settings.pop("softcap")),
+    )
 
 
 def check_mla_decode(given: Operands, settings: dict[str, Any]) -> Problem:
     q = _check_q(given, LATENT_KEY_DIM)
     tensor("kv_cache", given.k, [q.dtype], q.device, ("pages", "P", LATENT_KEY_DIM))
-    return _problem(MlaShape(q.size(-2), q.dtype), given, "kv_cache", settings)
+    return _problem(_mla_shape(q.shape[-2], q.dtype), given, "kv_cache", settings)

@@ -1,5 +1,6 @@
 """Checks for `sparse_decode` and its caches."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from ..checks.scalars import MAX_KEYS, MAX_ROWS, choice, number
 from ..checks.tensors import INDEX_DTYPES, Axes, optional, tensor
 from ..problem import Operands, Problem
 from ..shapes import SparseShape
+
+_sparse_shape = lru_cache(256)(SparseShape)  # calls of all sizes share it
 
 
 def fp8_of(format: str, fp8: str) -> str:
@@ -48,10 +51,10 @@ def check_index_list(
     if lengths is not None and indptr is not None:
         raise ArgumentError(f"pass {prefix}lengths or {prefix}indptr, not both")
     form: Axes = ["rows" if rows is None else rows, "width"] if indptr is None else ["entries"]
-    width = tensor(f"{prefix}indices", indices, INDEX_DTYPES, device, form).size(-1)
+    width = tensor(f"{prefix}indices", indices, INDEX_DTYPES, device, form).shape[-1]
     if width > (limit := MAX_KEYS if indptr is None else 2**31 - 1):
         raise ArgumentError(f"{prefix}indices is {width} wide; the limit is {limit}")
-    optional(f"{prefix}lengths", lengths, INDEX_DTYPES, device, [len(indices)])
+    optional(f"{prefix}lengths", lengths, INDEX_DTYPES, device, [indices.shape[0]])
     bounds = "rows + 1" if rows is None else rows + 1
     optional(f"{prefix}indptr", indptr, INDEX_DTYPES, device, [bounds])
     return min(width, MAX_KEYS)
@@ -66,7 +69,7 @@ def check_sparse_decode(given: Operands, settings: dict[str, Any]) -> Problem:
         raise ArgumentError(f"q has {rows} query rows; the limit is {MAX_ROWS}")
     if extra_format != format:
         raise ArgumentError(f"extra must have main's format {format!r}, got {extra_format!r}")
-    shape = SparseShape(heads, format, width)
+    shape = _sparse_shape(heads, format, width)
 
     def check_part(name: str, cache: Any, indices: Any, lengths: Any, indptr: Any) -> int:
         if cache is None:

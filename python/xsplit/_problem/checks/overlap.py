@@ -17,21 +17,20 @@ class Footprint(NamedTuple):
     """The bytes of a tensor, from its first."""
 
     shape: tuple[int, ...]
-    byte_strides: tuple[int, ...]
+    strides: tuple[int, ...]
     itemsize: int
     span: int
 
     @classmethod
     def of(cls, value: Tensor) -> "Footprint":
-        strides = tuple(stride * value.itemsize for stride in value.stride())
-        return cls(tuple(value.shape), strides, value.itemsize, span_bytes(value))
+        return cls(value.shape, value.stride(), value.itemsize, span_bytes(value))
 
     def at(self, address: int) -> np.ndarray:
         interface = {
             "version": 3,
             "data": (address, True),
-            "shape": self.shape,
-            "strides": self.byte_strides,
+            "shape": tuple(self.shape),
+            "strides": tuple(stride * self.itemsize for stride in self.strides),
             "typestr": f"|V{self.itemsize}",
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface))

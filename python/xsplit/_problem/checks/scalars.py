@@ -13,16 +13,18 @@ _FLOAT32_MAX = 3.4e38
 
 
 def integer(name: str, value: Any, low: int = 1, high: int | None = None) -> int:
-    wanted = f"an integer from {low} " + ("up" if high is None else f"to {high}")
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise ArgumentTypeError(f"{name} must be {wanted}, got {value!r}")
-    if int(value) < low or (high is not None and int(value) > high):
-        raise ArgumentError(f"{name} must be {wanted}, got {value}")
-    return int(value)
+    # `int` comes first, since an abstract class is slow to test for.
+    is_integer = isinstance(value, (int, Integral)) and not isinstance(value, bool)
+    if is_integer and low <= int(value) and (high is None or int(value) <= high):
+        return int(value)
+    wanted = f"{name} must be an integer from {low} " + ("up" if high is None else f"to {high}")
+    if not is_integer:
+        raise ArgumentTypeError(f"{wanted}, got {value!r}")
+    raise ArgumentError(f"{wanted}, got {value}")
 
 
 def real(name: str, value: Any) -> Any:
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or not isinstance(value, (float, Real)):
         raise ArgumentTypeError(f"{name} must be a number, got {type(value).__name__}")
     return value
 
@@ -41,9 +43,7 @@ def boolean(name: str, value: Any) -> bool:
 
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
     """One of `choices`, forgiving letter case and surrounding spaces."""
-    message = f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}"
-    if not isinstance(value, str):
-        raise ArgumentTypeError(message)
-    if value.strip().lower() not in choices:
-        raise ArgumentError(message)
-    return value.strip().lower()
+    if isinstance(value, str) and value.strip().lower() in choices:
+        return value.strip().lower()
+    error = ArgumentError if isinstance(value, str) else ArgumentTypeError
+    raise error(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

@@ -1,6 +1,7 @@
 """Checks on what the host can see of a tensor."""
 
 from collections.abc import Sequence
+from math import gcd
 from typing import Any
 
 import torch
@@ -41,6 +42,17 @@ def check_plain(name: str, value: Tensor) -> None:
         raise ArgumentTypeError(f"{name} must be a plain tensor, got {found}")
 
 
+def _has_a_form(shape: Sequence[int], forms: Sequence[Axes]) -> bool:
+    for axes in forms:
+        if len(axes) == len(shape):
+            for place, wanted in enumerate(axes):
+                if not isinstance(wanted, str) and wanted != shape[place]:
+                    break
+            else:
+                return True
+    return False
+
+
 def tensor(
     name: str, value: Any, dtypes: Sequence[torch.dtype], device: torch.device | None, *forms: Axes
 ) -> Tensor:
@@ -55,14 +67,11 @@ def tensor(
         raise ArgumentError(f"{name} is on {value.device}; it must be on {device} like the rest")
     if value.device.type not in ("cpu", "cuda"):
         raise ArgumentError(f"{name} is on {value.device}; it must be on a CPU or a CUDA/ROCm GPU")
-    if not any(
-        len(axes) == value.dim()
-        and all(isinstance(a, str) or a == n for a, n in zip(axes, value.shape, strict=True))
-        for axes in forms
-    ):
+    shape = value.shape
+    if not _has_a_form(shape, forms):
         wanted = " or ".join(dict.fromkeys(map(_spell, forms)))
-        raise ArgumentError(f"{name} must have shape {wanted}, got {_spell(value.shape)}")
-    if value.dim() and value.numel() and value.size(-1) > 1 and value.stride(-1) != 1:
+        raise ArgumentError(f"{name} must have shape {wanted}, got {_spell(shape)}")
+    if shape and value.stride()[-1] != 1 and shape[-1] > 1 and value.numel():
         raise ArgumentError(
             f"the last axis of {name} must be contiguous, got stride {value.stride(-1)}; "
             f"pass {name}.contiguous()"
@@ -77,17 +86,21 @@ def optional(
         tensor(name, value, dtypes, device, *forms)
 
 
+def row_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """Of all axes but the last. An axis of one element gets 0, since its stride is arbitrary."""
+    return [strides[axis] if shape[axis] > 1 else 0 for axis in range(len(shape) - 1)]
+
+
 def is_aligned(value: Tensor) -> bool:
     """Whether every row of the last axis starts on a 16-byte border."""
-    axes = zip(value.shape[:-1], value.stride()[:-1], strict=True)
-    steps = [stride * value.itemsize for size, stride in axes if size > 1]
-    return all(offset % ALIGNMENT == 0 for offset in (value.data_ptr(), *steps))
+    step = gcd(*row_strides(value.shape, value.stride())) * value.itemsize
+    return gcd(step, value.data_ptr()) % ALIGNMENT == 0
 
 
 def span_bytes(value: Tensor) -> int:
     """From the first byte of `value` to the end of its last element."""
-    if not value.numel():
-        return 0
+    if value.is_contiguous():  # as every empty tensor is
+        return value.nbytes
     last = sum(
         (size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True)
     )
@@ -95,6 +108,8 @@ def span_bytes(value: Tensor) -> int:
 
 
 def check_writable(name: str, value: Tensor) -> None:
+    if value.is_contiguous():
+        return
     covered = 1
     for stride, size in sorted(zip(value.stride(), value.shape, strict=True)):
         if size > 1 and stride < covered and value.numel():

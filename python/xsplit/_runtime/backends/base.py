@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from struct import Struct
 
 from torch import Tensor
@@ -43,6 +44,11 @@ class Backend(ABC):
         """
 
 
+@lru_cache(maxsize=256)
+def _pointer_struct(operands: str) -> Struct:
+    return Struct(f"<{operands}3Q")
+
+
 class KernelBackend(Backend):
     """A backend that loads kernels and submits them."""
 
@@ -52,9 +58,9 @@ class KernelBackend(Backend):
 
     def prepare(self, problem: Problem, launch: Launch, operands: Operands) -> Runner:
         submit = self.bind(launch.steps)
-        present = sum(t is not None for t in operands)
-        absent_as_zeros = "".join("8x" if t is None else "Q" for t in operands)
-        pack, address = Struct(f"<{absent_as_zeros}3Q").pack, Tensor.data_ptr
+        codes = ["8x" if t is None else "Q" for t in operands]  # an absent one is zeros
+        present = codes.count("Q")
+        pack, address = _pointer_struct("".join(codes)).pack, Tensor.data_ptr
 
         def run(
             inputs: Operands,

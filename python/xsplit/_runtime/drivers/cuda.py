@@ -24,6 +24,11 @@ _TOO_OLD = (
     cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
 )
 
+# Slow to make, and a configuration takes a copy.
+_OVERLAP = cu.CUlaunchAttribute()
+_OVERLAP.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_OVERLAP.value.programmaticStreamSerializationAllowed = 1
+
 
 def _checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
@@ -69,12 +74,7 @@ class _Launcher(dict[int, Any]):
         config.sharedMemBytes = self.function.shared_bytes
         config.hStream = cu.CUstream(stream)
         if self.function.overlaps:
-            overlap = cu.CUlaunchAttribute()
-            overlap.id = (
-                cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            )
-            overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
+            config.attrs, config.numAttrs = [_OVERLAP], 1
         if len(self) >= _MAX_STREAMS_REMEMBERED:
             self.clear()
         self[stream] = config

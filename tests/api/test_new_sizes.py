@@ -1,0 +1,142 @@
+"""What calls of other sizes left behind changes neither a call's launch nor its errors."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from fake_gpus import Machine
+
+import xsplit
+from xsplit._gate import Dense, Mla, Sparse
+from xsplit._planning import scalars
+from xsplit._problem.call_checks import dense, sparse
+from xsplit._runtime import call as runtime
+from xsplit._runtime import plans
+from xsplit._runtime.backends import base
+
+CPU = torch.device("cpu")
+LENS = (700, 40, 300)
+DENSE = Dense(LENS)
+# The calls of a row share a plan.
+FAMILIES = {
+    "decode": [
+        DENSE,
+        Dense(LENS[:1]),
+        Dense(LENS * 3),
+        replace(DENSE, table_keys=4096),
+        replace(DENSE, table="flat"),
+        replace(DENSE, q_len=4),
+        replace(DENSE, q_len=(1, 2, 1)),
+        replace(DENSE, q_len=(1, 30, 7)),
+        replace(DENSE, q_len=3, tree=True),
+        replace(DENSE, layout="head-major", index_dtype=torch.int64),
+        replace(DENSE, layout="unaligned"),
+        replace(DENSE, page=48, window=100, sinks=True),
+    ],
+    "mla": [Mla(LENS), Mla(LENS[:1]), Mla(LENS, table="flat"), Mla(LENS, q_len=(1, 5, 2))],
+    "sparse": [Sparse((90, 3)), Sparse((9, 300, 70)), Sparse((90, 3), (20, 2))],
+}
+
+
+@pytest.fixture
+def launched(monkeypatch, tmp_path, fresh_dispatch):
+    """The code object, grid and scalars of each kernel that a fake H100 is given."""
+    machine = Machine(monkeypatch, tmp_path)
+    gpu = machine.plug("sm_90", 132)
+    machine.install("sm90")
+    gpu.bind = lambda function, grid, scalars: (function.handle, grid, scalars)
+    return gpu.launched
+
+
+def forget_everything():
+    runtime.forget_signatures()
+    for module in (runtime, base, scalars, dense, sparse):
+        for value in vars(module).values():
+            if hasattr(value, "cache_clear"):
+                value.cache_clear()
+
+
+def plan_for(call, **options):
+    return xsplit.plan(call.checked()[0].shape, device=CPU, **{"max_rows": 64} | options)
+
+
+def on_scratch(plan):
+    return plan.with_scratch(torch.empty(plan.scratch_bytes, dtype=torch.uint8))
+
+
+@pytest.mark.parametrize("policy", ["tuned", "pin", "per_token"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_launch_is_that_of_a_first_call(family, policy, launched):
+    calls = [spec.build(CPU) for spec in FAMILIES[family]]
+    plan = plan_for(calls[0], policy=policy)
+
+    def launch(call, **options):
+        launched.clear()
+        getattr(xsplit, call.operator)(**call.arguments, **options)
+        assert launched
+        return [*launched]
+
+    for options in ({"plan": plan}, {"plan": on_scratch(plan)}, {"policy": policy}):
+        cold = []
+        for call in calls:
+            forget_everything()
+            cold.append(launch(call, **options))
+        for order in (1, -1):
+            forget_everything()
+            assert [launch(call, **options) for call in calls[::order]] == cold[::order]
+
+
+def test_a_refusal_is_that_of_a_first_call(launched):
+    small, call = Dense(LENS[:2]).build(CPU), DENSE.build(CPU)
+    q, table = call["q"], call["block_table"]
+    plan = on_scratch(plan_for(small, max_rows=3, max_seq_len=1024))
+    shrunk = on_scratch(plan)
+    shrunk.scratch.resize_(16)
+    mistakes = [
+        (Dense(LENS * 2).build(CPU).arguments, "max_rows=3"),
+        ({"block_table": table.repeat(1, 2)}, "max_seq_len=1024"),
+        ({"block_table": small["block_table"]}, "block_table must have shape"),
+        ({"seq_lens": small["seq_lens"]}, "seq_lens must have shape"),
+        ({"q": q[:, :4]}, "plan is for"),
+        ({"q": q[:, :7]}, "multiple of kv_heads"),
+        ({"q": q.half()}, "k_cache must have dtype"),
+        ({"q": torch._neg_view(q)}, "negated view"),
+        ({"out": torch.empty_like(small["q"])}, "out must have shape"),
+        ({"out": q}, "out overlaps the input q"),
+        ({"out": plan.scratch[: q.nbytes].view(q.dtype).view(q.shape)}, "scratch overlaps out"),
+        ({"plan": shrunk}, "scratch has 16 bytes"),
+        ({"plan": replace(plan, device=replace(plan.device, sm_count=66))}, "the tensors are on"),
+        ({"policy": "pin"}, "contradicts the plan"),
+    ]
+
+    def refusal(changes, message):
+        launched.clear()
+        with pytest.raises(xsplit.XsplitError, match=message) as caught:
+            xsplit.decode(**call.arguments | {"plan": plan} | changes)
+        assert not launched
+        return repr(caught.value)
+
+    for mistake in mistakes:
+        forget_everything()
+        cold = refusal(*mistake)
+        xsplit.decode(**small.arguments, plan=plan)
+        assert refusal(*mistake) == refusal(*mistake) == cold
+
+
+def test_a_changed_environment_is_read_anew(monkeypatch):
+    xsplit.decode(**Dense((9,)).build(CPU).arguments)
+    monkeypatch.setenv("XSPLIT_CHECK", "maybe")
+    with pytest.raises(xsplit.ArgumentError, match="XSPLIT_CHECK"):
+        xsplit.decode(**Dense((9, 9)).build(CPU).arguments)
+
+
+def test_a_plan_is_narrowed_once_for_all_sizes_and_not_kept_for_ever(launched, monkeypatch):
+    calls = [Dense((9,) * batch).build(CPU) for batch in (1, 2, 3)]
+    plan = plan_for(calls[0])
+    for call in calls:
+        xsplit.decode(**call.arguments, plan=plan)
+    assert len(plans._narrowings) == 1
+    monkeypatch.setattr(plans, "_MOST_REMEMBERED", 2)
+    for rows in range(1, 6):
+        xsplit.decode(**calls[0].arguments, plan=plan_for(calls[0], max_rows=rows))
+        assert len(plans._narrowings) <= 2
