@@ -1,7 +1,7 @@
 """Valid numbers at the ends of their range, and tables that name no page, on every kernel."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, product
@@ -141,12 +141,15 @@ def _foreign_pages(spec: Dense, flat: bool, subject: Subject) -> float:
     return max(errors)
 
 
-def _case(spec: Spec, name: str, run: partial[float | None], needs_gpu: bool = False) -> Case:
+def _case(
+    spec: Spec, name: str, run: Callable[[Subject], float | None], needs_gpu: bool = False
+) -> Case:
     return Case(f"{spec.operator}/extreme/{name}", run, spec.size, needs_gpu=needs_gpu)
 
 
 def _number_cases() -> Cases:
-    for name, spec in (*_decode_kernels(_EVERY_FORMAT), *_sparse_kernels()):
+    with_sinks: list[tuple[str, Spec]] = [*_decode_kernels(_EVERY_FORMAT), *_sparse_kernels()]
+    for name, spec in with_sinks:
         yield _case(spec, f"huge-sinks-{name}", partial(_huge_sinks, spec))
     for name, dense in _decode_kernels(_EVERY_FORMAT[::-1]):
         capped = replace(dense, softcap=1e38)
