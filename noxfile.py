@@ -46,7 +46,7 @@ def _install(session: nox.Session, *groups: str, core: bool = True) -> None:
 def _kernels_for_this_gpu(session: nox.Session) -> list[str]:
     """Builds this GPU's wheel if it can, and gives the flags that use its kernels."""
     arch = str(session.run("python", "-c", _PRINT_ARCH, silent=True, stderr=None, log=False))
-    target = next((target for target in SHIPPED if target.arch == arch.strip()), None)
+    target = next((target for target in SHIPPED if arch.strip() in target.archs), None)
     if arch.strip() == "False" and _AMD_DRIVER.exists():
         session.warn(
             "This session's torch does not see the AMD GPU. Run `nox -s build-gfx942` (or gfx950), "

@@ -8,7 +8,7 @@ from pathlib import Path
 from xsplit._spec import abi
 from xsplit._spec.manifest import Resources
 from xsplit._spec.sources import SOURCES
-from xsplit._spec.targets import Target
+from xsplit._spec.targets import HOPPER, Target
 from xsplit._spec.variants.variant import Variant
 
 from . import MissingCompilerError
@@ -42,12 +42,13 @@ def _total(pattern: str, text: str) -> int:
 
 def compile_variant(target: Target, variant: Variant, work: Path) -> Compiled:
     virtual = target.compiler_arch.replace("sm_", "compute_")
+    real = target.compiler_arch if target.shipped else HOPPER.compiler_arch
     report = run(
         [
             *(_nvcc(), "-cubin", "-std=c++20", "-O3", "-Xptxas=-v"),
             # Fused only where the source says so: variants of one family must round alike.
             "-fmad=false",
-            f"-gencode=arch={virtual},code={target.compiler_arch}",
+            f"-gencode=arch={virtual},code={real}",
             *("--keep", f"--keep-dir={work}", f"-I{work}", f"-I{SOURCES}", *define_flags(variant)),
             *(SOURCES / "cuda" / variant.source, "-o", work / "out.cubin"),
         ]

@@ -5,13 +5,13 @@ import json
 import os
 import sys
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
 from xsplit._spec import abi, manifest
 from xsplit._spec.manifest import CodeObject, Manifest, Resources
-from xsplit._spec.targets import Target
+from xsplit._spec.targets import HOPPER, Target
 from xsplit._spec.variants import generated_headers, source_hash, variants, wheel_backends
 from xsplit._spec.variants.variant import Variant
 from xsplit._spec.version import VERSION
@@ -58,8 +58,7 @@ def check_fit(target: Target, variant: Variant, used: Resources) -> None:
         raise BuildError(
             f"{name} needs {shared} bytes of shared memory, over {target.block_shared_bytes}"
         )
-    # Triton assembles a twin with another ptxas than its target, and it is never timed.
-    if used.spill_bytes and (target.shipped or variant.backend != "triton"):
+    if used.spill_bytes:
         _complain(f"{name} spills {used.spill_bytes} bytes to local memory")
     if (fit := resident_blocks(target, used)) < variant.blocks_per_sm:
         _complain(
@@ -120,12 +119,22 @@ def compile_one(target: Target, variant: Variant, folder: Path) -> CodeObject:
     return built
 
 
+def _as_launched(target: Target, variant: Variant, built: CodeObject) -> CodeObject:
+    """A twin's block claims the share of an SM that it has on its card, so that no more fit."""
+    if target.shipped or not variant.serves:
+        return built
+    reserved = _RESERVED_SHARED_BYTES[target.backend]
+    own = built.resources.dynamic_shared_bytes + reserved
+    claim = own * HOPPER.sm_shared_bytes // target.sm_shared_bytes - reserved
+    return replace(built, resources=replace(built.resources, dynamic_shared_bytes=claim))
+
+
 def write_manifest(target: Target, folder: Path) -> None:
     """Lists what is up to date, and removes code objects that no variant names any more."""
     kernels: dict[str, dict[str, CodeObject]] = {name: {} for name in wheel_backends(target)}
     for variant in by_name(target).values():
         if built := _up_to_date(target, variant, folder):
-            kernels[variant.backend][variant.name] = built
+            kernels[variant.backend][variant.name] = _as_launched(target, variant, built)
     known = {_record_path(variant, folder).stem for variant in by_name(target).values()}
     for path in folder.glob(f"*.{_SUFFIXES[target.backend]}"):
         if path.stem not in known:

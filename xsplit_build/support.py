@@ -16,8 +16,9 @@ _SHIPPED = [target for target in TARGETS.values() if target.shipped]
 def _targets() -> str:
     rows = [["Wheel", "Arch", "For example", "Native backend", "The gate"]]
     for target in _SHIPPED:
-        cards = ", ".join(d.name for d in NAMED_DEVICES.values() if d.arch == target.arch)
-        rows.append([f"`{target.wheel}`", target.arch, cards, target.backend, target.checked])
+        cards = ", ".join(d.name for d in NAMED_DEVICES.values() if d.arch in target.archs)
+        archs = ", ".join(target.archs)
+        rows.append([f"`{target.wheel}`", archs, cards, target.backend, target.checked])
     return table(rows)
 
 

@@ -26,7 +26,7 @@ build-backend = "scikit_build_core.build"
 [project]
 name = "{target.wheel}"
 version = "{version}"
-description = "xsplit's kernels for {target.arch}"
+description = "xsplit's kernels for {archs}"
 license = "Apache-2.0"
 license-files = ["LICENSE"]
 dependencies = ["xsplit=={version}", "{bindings}"]
@@ -83,6 +83,7 @@ def build_wheels(target: Target, dist: Path) -> list[Path]:
     with tempfile.TemporaryDirectory() as project:
         text = _PROJECT.format(
             target=target,
+            archs=", ".join(target.archs),
             version=VERSION,
             bindings=_BINDINGS[target.backend],
             group=ENTRY_POINT_GROUP,

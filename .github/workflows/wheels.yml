@@ -14,7 +14,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [sm90, sm120, gfx942, gfx950]
+        target: [sm80, sm90, sm100, sm120, gfx942, gfx950]
     runs-on: ubuntu-latest
     container: python:3.11-bookworm
     timeout-minutes: 30

@@ -5,6 +5,7 @@ import pytest
 
 from xsplit._cli import main
 from xsplit._runtime.backends import torch_split
+from xsplit._spec.targets import NAMED_DEVICES
 
 CHECK = ["check", "--device", "cpu", "--only", "^decode/exact/page"]
 
@@ -42,20 +43,21 @@ def test_explain_says_when_tiles_are_spread(capsys):
         assert re.search(f"spread tiles +{said}", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("device", ["H100", "h200", "RTX 5090", "rtx-5090", "MI300X", "MI355X"])
+@pytest.mark.parametrize("device", [*NAMED_DEVICES, "h200", "rtx-5090"])
 @pytest.mark.parametrize("operator", ["decode", "mla", "sparse"])
 def test_explain_needs_no_gpu(device, operator, capsys):
     flags = ["--operator", operator, "--lens", "8k, 3x700", "--num-splits", "4"]
     assert main(["explain", "--device", device, *flags]) == 0
     text = capsys.readouterr().out
     assert re.search(r"\n8192 +1 +4\n700 +3 +4\n", text)
+    assert re.search(r"kernel +(cuda|hip)/", text)
     assert all(label in text for label in ("kernel", "blocks per SM", "load balance", "scratch"))
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("explain --device A100 --lens 5", "one of H100"),
+        ("explain --device V100 --lens 5", "one of H100"),
         ("explain --device H100 --lens 100,000", "'000'"),
         ("explain --device H100 --lens 5 --heads 7", "multiple of kv_heads"),
         ("explain --device H100 --lens 5 --operator mla --window 4", "--window does not apply"),

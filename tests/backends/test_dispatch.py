@@ -12,14 +12,27 @@ from fake_gpus import Machine
 import xsplit
 from xsplit._cli import info
 from xsplit._gate import Dense, Mla, Sparse
-from xsplit._runtime import dispatch
+from xsplit._runtime import dispatch, wheels
 from xsplit._runtime.backends import triton as triton_backend
-from xsplit._spec.targets import TARGETS
+from xsplit._spec.targets import TARGETS, TWINS
 
 pytestmark = pytest.mark.filterwarnings("error::xsplit.FallbackWarning")
 
 SHAPE = xsplit.GqaShape(8, 2, 128, torch.bfloat16)
 SHIPPED = [target for target in TARGETS.values() if target.shipped]
+# Written out, so that a slip in the table of targets shows.
+WHEEL_OF = {
+    **dict.fromkeys(("sm_80", "sm_86", "sm_89"), "sm80"),
+    "sm_90": "sm90",
+    **dict.fromkeys(("sm_100", "sm_103"), "sm100"),
+    **dict.fromkeys(("sm_120", "sm_121"), "sm120"),
+    "gfx942": "gfx942",
+    "gfx950": "gfx950",
+}
+TRITON_AHEAD = ("sm_90", "sm_120", "gfx942", "gfx950")
+every_arch = pytest.mark.parametrize(
+    ("arch", "target"), [(arch, TARGETS[name]) for arch, name in WHEEL_OF.items()], ids=WHEEL_OF
+)
 CALLS = (Dense((3000,)), Mla((3000,)), Sparse((2048,)))
 
 
@@ -27,7 +40,7 @@ CALLS = (Dense((3000,)), Mla((3000,)), Sparse((2048,)))
 def machine(monkeypatch, tmp_path, fresh_dispatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     # The JIT's code objects are as fake as the wheels'.
-    compiler = SimpleNamespace(jit=lambda _, v: (f"JIT triton {v.name}".encode(), "entry", 0))
+    compiler = SimpleNamespace(jit=lambda t, v: (f"JIT triton {v.name} {t.arch}".encode(), "e", 0))
     monkeypatch.setitem(sys.modules, "xsplit._kernels.triton.compiler", compiler)
     return Machine(monkeypatch, tmp_path)
 
@@ -63,42 +76,84 @@ def sources(functions):
     return {tuple(function.handle.decode().split()[:2]) for function in functions}
 
 
-@pytest.mark.parametrize("target", SHIPPED, ids=lambda target: target.name)
-def test_the_matching_wheel_serves_natively(machine, target):
-    gpu = machine.plug(target.arch)
+@every_arch
+def test_the_matching_wheel_serves_natively(machine, arch, target):
+    gpu = machine.plug(arch)
     machine.install(target.name)
     assert [call(spec) for spec in CALLS] == [target.backend] * 3
     assert sources(gpu.launched) == {(target.name, target.backend)}
 
 
-@pytest.mark.parametrize("target", SHIPPED, ids=lambda target: target.name)
-def test_the_wheels_triton_kernels_need_no_triton(machine, without_triton, target):
-    gpu = machine.plug(target.arch)
-    machine.install(target.name)
+@pytest.mark.parametrize("arch", TRITON_AHEAD)
+def test_the_wheels_triton_kernels_need_no_triton(machine, without_triton, arch):
+    gpu, name = machine.plug(arch), WHEEL_OF[arch]
+    machine.install(name)
     assert [call(spec, backend="triton") for spec in CALLS] == ["triton"] * 3
-    assert sources(gpu.launched) == {(target.name, "triton")}
-    assert origin(backend="triton") == f"ahead of time, from {target.wheel}"
+    assert sources(gpu.launched) == {(name, "triton")}
+    assert origin(backend="triton") == f"ahead of time, from xsplit-{name}"
 
 
-@pytest.mark.parametrize("target", SHIPPED, ids=lambda target: target.name)
-def test_of_several_wheels_only_the_gpus_own_is_loaded(machine, target):
-    gpu = machine.plug(target.arch)
-    for name in TARGETS:
-        machine.install(name)
+@pytest.mark.parametrize("arch", [arch for arch in WHEEL_OF if arch not in TRITON_AHEAD])
+def test_elsewhere_triton_compiles_for_the_gpus_own_arch(machine, arch):
+    gpu, name = machine.plug(arch), WHEEL_OF[arch]
+    machine.install(name)
+    assert call(CALLS[0], backend="triton") == "triton"
+    assert origin(backend="triton") == f"JIT, since xsplit-{name} has no triton kernels for {arch}"
+    assert {tuple(image.decode().split()[::3]) for image in gpu.loaded} == {("JIT", arch)}
+
+
+@every_arch
+def test_of_several_wheels_only_the_gpus_own_is_loaded(machine, arch, target):
+    gpu = machine.plug(arch)
+    for other in SHIPPED:
+        machine.install(other.name)
     assert call(CALLS[0]) == target.backend
     assert builders(gpu) == {target.name}
 
 
-def test_another_archs_wheel_is_named_and_never_loaded(machine):
-    gpu = machine.plug("sm_120")
-    machine.install("sm90")
-    advice = r"xsplit-sm120 is not installed \(only xsplit-sm90\).*nox -s build-sm120"
+@every_arch
+@pytest.mark.parametrize("with_another", [True, False], ids=["another's wheel", "no wheel"])
+def test_without_its_wheel_a_gpu_is_told_which_to_build(machine, arch, target, with_another):
+    gpu, other = machine.plug(arch), "sm80" if arch == "sm_90" else "sm90"
+    if with_another:
+        machine.install(other)
+    found = rf" \(only xsplit-{other}\)" if with_another else ""
+    advice = f"{target.wheel} is not installed{found};.*nox -s build-{target.name}"
     with pytest.warns(xsplit.FallbackWarning, match=advice):
         assert plan().backend == "triton"
     with pytest.raises(xsplit.BackendError, match=advice):
-        plan(backend="cuda")
+        plan(backend=target.backend)
     assert origin().startswith("JIT")
     assert builders(gpu) == {"JIT"}
+
+
+@every_arch
+def test_a_build_folder_stands_in_on_each_arch_of_its_target(machine, monkeypatch, arch, target):
+    gpu = machine.plug(arch)
+    wheels.stand_in(machine.install(target.name))
+    monkeypatch.setattr(wheels, "installed", dict)
+    assert plan().backend == target.backend and builders(gpu) == {target.name}
+
+
+@pytest.mark.parametrize("twin", TWINS, ids=lambda twin: twin.name)
+def test_a_twin_serves_hopper_only_as_a_stand_in(machine, twin):
+    gpu, folder = machine.plug("sm_90"), machine.install(twin.name)
+    with pytest.raises(xsplit.BackendError, match="xsplit-sm90 is not installed"):
+        plan(backend="cuda")
+    wheels.stand_in(folder)
+    assert [call(spec) for spec in CALLS] == ["cuda"] * 3
+    assert sources(gpu.launched) == {(twin.name, "cuda")}
+    assert origin(backend="triton") == f"JIT, since {twin.wheel} has no triton kernels"
+
+
+@every_arch
+def test_info_names_the_gpus_wheel_and_how_it_was_checked(machine, capsys, arch, target):
+    machine.plug(arch)
+    machine.install(target.name)
+    info.run(argparse.Namespace())
+    told = capsys.readouterr().out
+    assert f"{arch}, 100 SMs\n  {target.name}: {target.checked}" in told
+    assert f"ahead of time, from {target.wheel}" in told and "unusable" not in told
 
 
 def test_the_fallback_warns_once(machine):
@@ -109,7 +164,7 @@ def test_the_fallback_warns_once(machine):
     assert [warning.category for warning in caught] == [xsplit.FallbackWarning]
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_100", "gfx1100"])
+@pytest.mark.parametrize("arch", ["sm_87", "sm_110", "gfx1100"])
 def test_a_gpu_with_no_wheel_gets_the_jit(machine, arch):
     gpu = machine.plug(arch)
     for target in SHIPPED:
@@ -235,7 +290,7 @@ def test_two_different_gpus_each_get_their_own(machine):
 def test_one_gpus_missing_wheel_does_not_slow_the_other(machine):
     machine.plug("sm_80"), machine.plug("sm_90")
     machine.install("sm90")
-    with pytest.warns(xsplit.FallbackWarning, match="sm_80"):
+    with pytest.warns(xsplit.FallbackWarning, match="xsplit-sm80"):
         assert plan(0).backend == "triton"
     assert plan(1).backend == "cuda"
 

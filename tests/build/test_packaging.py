@@ -14,7 +14,8 @@ import torch
 from xsplit._runtime import drivers
 from xsplit._spec.manifest import Resources
 from xsplit._spec.targets import TARGETS, target_for
-from xsplit._spec.variants import variants
+from xsplit._spec.variants import variants, wheel_backends
+from xsplit._spec.version import VERSION
 from xsplit_build import ROOT, BuildError, objects
 
 SHIPPED = [name for name, target in TARGETS.items() if target.shipped]
@@ -83,12 +84,13 @@ def test_wheels_install_side_by_side_and_match_the_core(built_wheels, tmp_path):
     told = output_of(start_outside(site, "-m", "xsplit", "info"))
     for name in SHIPPED:
         target = TARGETS[name]
-        counts = [len(variants(target, backend)) for backend in (target.backend, "triton")]
-        assert f"{counts[0]} {target.backend}, {counts[1]} triton kernels; {target.checked}" in told
+        counts = ", ".join(f"{len(variants(target, b))} {b}" for b in wheel_backends(target))
+        assert f"{target.wheel} {VERSION}: {counts} kernels; {target.checked}" in told
         manifest = json.loads((site / f"xsplit_{name}" / "manifest.json").read_text())
         assert all(
             (site / f"xsplit_{name}" / k["file"]).exists()
-            for k in manifest["kernels"]["triton"].values()
+            for own in manifest["kernels"].values()
+            for k in own.values()
         )
     assert output_of(start_outside(site, "-c", DECODE, "cpu")).startswith(f"torch {site}")
 

@@ -28,6 +28,7 @@ from xsplit_build import ROOT, BuildError, objects, wheels
 
 DECODE = "decode_bfloat16_d128_r16"
 V4 = "sparse_decode_v4_d512_r16"
+WITH_TRITON = {name: target for name, target in TARGETS.items() if target.holds_triton}
 
 
 def named(target, name):
@@ -63,21 +64,13 @@ def test_every_width_has_kernels_with_names_of_their_own(target):
     assert len(names) == len(set(names))
 
 
-def test_the_twin_has_sm120s_own_variants():
-    twin, real = (variants(TARGETS[name], "triton") for name in ("sm120twin", "sm120"))
-    assert all(variant in real for variant in twin)
-    operators = {key.operator for variant in twin for key in variant.serves}
-    assert operators == {"decode", "mla_decode", "sparse_decode"}
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize("target", WITH_TRITON.values(), ids=WITH_TRITON)
 def test_every_common_variant_compiles_and_fits(target):
     records = xsplit._runtime.wheels.Wheel(built(target.name)).manifest.kernels["triton"]
     assert set(records) == {variant.name for variant in variants(target, "triton")}
     for record in records.values():
-        # A twin is assembled for another GPU than its tilings are for, and is never timed.
-        assert record.resources.spill_bytes == 0 or not target.shipped
+        assert record.resources.spill_bytes == 0
         assert record.resources.dynamic_shared_bytes <= target.block_shared_bytes
         assert record.resources.overlaps == (target.backend == "cuda")
 
@@ -122,7 +115,7 @@ def test_a_small_kernel_takes_the_bytes_that_are_packed_for_it(kernel):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm90", "sm120twin"])
+@pytest.mark.parametrize("target", ["sm90", "sm120"])
 def test_caches_are_read_in_pipelined_16_byte_pieces(target):
     for variant in variants(TARGETS[target], "triton"):
         if variant.serves:
@@ -206,13 +199,13 @@ def run(spec, **options):
     ("arch", "spec"),
     [
         ("sm_80", Dense((50,), kv_dtype=torch.float8_e4m3fn)),
-        ("sm_80", Sparse((50,))),
+        ("sm_86", Sparse((50,))),
         ("sm_100", Dense((50,), dim=80, kv_dtype=torch.float8_e4m3fnuz)),
         ("gfx1100", Dense((50,), kv_dtype=torch.float8_e4m3fn)),
     ],
-    ids=["sm_80-fp8", "sm_80-v4", "sm_100-fnuz", "gfx1100-fp8"],
+    ids=["sm_80-fp8", "sm_86-v4", "sm_100-fnuz", "gfx1100-fp8"],
 )
-def test_the_jit_compiles_for_a_gpu_with_no_wheel(machine, arch, spec):
+def test_the_jit_compiles_for_the_gpus_own_arch(machine, arch, spec):
     gpu = machine.plug(arch)
     run(spec, num_splits=1)
     (function,) = gpu.launched

@@ -12,6 +12,7 @@
 namespace decode {
 
 constexpr float kWeightScale = kProduct == Element::kFloat16 ? kFloat16WeightScale : 1;
+constexpr float kOutputScale = kWeightScale / kShortfall<kCache>;
 
 struct alignas(128) Ring {
   char stages[kStages * kStageBytes];
@@ -258,7 +259,7 @@ DEVICE void merge_warps(const Args& args, const Request& request, const Split& s
     outlet.writer(args, split, normaliser.lse2, first_dim == 0).write([&](auto store) {
 #pragma unroll
       for (int i = 0; i < kDims / 4 / kRowThreads; ++i) {
-        store(first_dim + 4 * i * kRowThreads, scaled(outs[i], normaliser.factor / kWeightScale));
+        store(first_dim + 4 * i * kRowThreads, scaled(outs[i], normaliser.factor / kOutputScale));
       }
     });
   }
@@ -313,7 +314,7 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
       uint2 weights[kRowGroups];
       softmax.weigh(scores, output, weights);
       if constexpr (kFp8) {
-        output.add_fp8<kProduct>(values, weights, ValuesAsFloat16<kCache>{});
+        output.add_fp8<kProduct>(values, weights, ShortValues<kCache>{});
       } else {
         output.add<kProduct>(values, weights);
       }

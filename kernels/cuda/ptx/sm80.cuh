@@ -1,4 +1,4 @@
-// Inline PTX that sm_90 and sm_120 share.
+// Inline PTX that every target has.
 #pragma once
 
 #include <cstdint>
@@ -36,17 +36,6 @@ DEVICE unsigned sm_count() {
   asm("mov.u32 %0, %%nsmid;" : "=r"(count));
   return count;
 }
-
-// Programmatic dependent launch: no input may be read before wait_for_predecessor().
-DEVICE void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-// The same in a loop of one turn, so that the assembler moves no earlier work behind it.
-DEVICE void wait_here_for_predecessor(int positive) {
-#pragma unroll 1
-  do {
-    wait_for_predecessor();
-  } while (++positive == 0);
-}
-DEVICE void let_successor_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -184,24 +173,6 @@ DEVICE float float16_to_float(uint16_t bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
-}
-
-template <bool kHigh>
-DEVICE uint32_t e4m3fn_to_float16(uint32_t word) {
-  uint16_t halves[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(halves[kHigh]));
-  return word;
-}
-
-template <Element kType>
-DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-  if constexpr (kType == Element::kBfloat16) {
-    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  } else {
-    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  }
-  return a;
 }
 
 // Unlike __byte_perm, a selector with bit 3 set gives the sign of its byte, eight times.

@@ -1,7 +1,7 @@
 // Inline PTX that only sm_90a has: wgmma, and what its pipeline needs.
 #pragma once
 
-#include "cuda/ptx/sm80.cuh"
+#include "cuda/ptx/sm90.cuh"
 
 template <int kRegisters>
 DEVICE void grow_registers() {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "args.h"
-#include "cuda/ptx/sm80.cuh"
+#include "cuda/ptx/sm90.cuh"
 
 using u32 = unsigned;
 using u64 = unsigned long long;

@@ -6,14 +6,23 @@
 #pragma once
 
 #include "common/operands.h"
+#include "cuda/ptx/sm90.cuh"
+#include "cuda/shared/e4m3fn.cuh"
 
 constexpr bool is_fp8(Element type) { return type > Element::kFloat16; }
+
+// Whether a format is widened by place_e4m3fn(), for want of an instruction.
+template <Element kType>
+constexpr bool kPlaced = kType == Element::kE4m3fn && !kConvertsE4m3fn;
 
 // Bytes 0 and 1 of `word`, or 2 and 3, as exactly the same values in float16.
 template <Element kType, bool kHigh>
 DEVICE uint32_t widen_to_float16(uint32_t word) {
-  if constexpr (kType == Element::kE4m3fn) {
-    return e4m3fn_to_float16<kHigh>(word);
+  if constexpr (kPlaced<kType>) {
+    const uint32_t placed = place_e4m3fn(permute_bytes(word, kHigh ? 0x4342 : 0x4140));
+    return multiply_pairs<Element::kFloat16>(placed, 0x5c005c00);
+  } else if constexpr (kType == Element::kE4m3fn) {
+    return convert_e4m3fn_to_float16<kHigh>(word);
   } else if constexpr (kType == Element::kE5m2) {
     return permute_bytes(word, kHigh ? 0x3424 : 0x1404);
   } else {
@@ -22,6 +31,19 @@ DEVICE uint32_t widen_to_float16(uint32_t word) {
     const uint32_t bits = permute_bytes(word, kHigh ? 0xb3a2 : 0x9180) << 7 & 0xbf80bf80;
     const uint32_t is_nan = bits & ~((bits & 0x7fff7fff) + 0x7fff7fff) & 0x80008000;
     return multiply_pairs<Element::kFloat16>(bits | permute_bytes(is_nan, 0xbb99), 0x58005800);
+  }
+}
+
+// The same over kShortfall, which the caller puts right once, in the sum of many products.
+template <Element kType>
+constexpr float kShortfall = kPlaced<kType> ? kPlacedE4m3fnShortfall : 1;
+
+template <Element kType, bool kHigh>
+DEVICE uint32_t widen_short(uint32_t word) {
+  if constexpr (kPlaced<kType>) {
+    return place_e4m3fn(permute_bytes(word, kHigh ? 0x4342 : 0x4140));
+  } else {
+    return widen_to_float16<kType, kHigh>(word);
   }
 }
 
@@ -151,6 +173,11 @@ DEVICE TileAddress<kPitch> values_in(uint32_t tile) {
 template <Element kType, int kDims, int kRowGroups, class Queries>
 DEVICE void multiply_keys(float (&scores)[kRowGroups][4], auto keys, Queries queries) {
   constexpr bool kFp8 = kType > Element::kFloat16;
+  const auto scale_scores = [&](float factor) {
+#pragma unroll
+    for (int i = 0; i < 4 * kRowGroups; ++i) scores[i / 4][i % 4] *= factor;
+  };
+  if constexpr (kPlaced<kType>) scale_scores(1 / kShortfall<kType>);
   const auto multiply = [&](uint4 tile, int step) {
 #pragma unroll
     for (int n = 0; n < kRowGroups; ++n) {
@@ -162,8 +189,8 @@ DEVICE void multiply_keys(float (&scores)[kRowGroups][4], auto keys, Queries que
     const uint4 m = load_matrices(keys.along(32 * i).bits);
     if constexpr (kFp8) {
       const auto widen = [](uint32_t upper, uint32_t lower) {
-        return uint4{widen_to_float16<kType, false>(upper), widen_to_float16<kType, false>(lower),
-                     widen_to_float16<kType, true>(upper), widen_to_float16<kType, true>(lower)};
+        return uint4{widen_short<kType, false>(upper), widen_short<kType, false>(lower),
+                     widen_short<kType, true>(upper), widen_short<kType, true>(lower)};
       };
       multiply(widen(m.x, m.y), 2 * i);
       multiply(widen(m.z, m.w), 2 * i + 1);
@@ -171,6 +198,7 @@ DEVICE void multiply_keys(float (&scores)[kRowGroups][4], auto keys, Queries que
       multiply(m, i);
     }
   }
+  if constexpr (kPlaced<kType>) scale_scores(kShortfall<kType>);
 }
 
 template <Element kType, int kDims, int kRowGroups>
@@ -180,10 +208,13 @@ DEVICE void multiply_keys(float (&scores)[kRowGroups][4], auto keys,
 }
 
 // Widens transposed fp8 values. A word holds dims (2g, 2g + 1) of key 2t, then of key 2t + 1;
-// the result is the two keys of dim 2g, and those of dim 2g + 1.
+// the result is the two keys of dim 2g, and those of dim 2g + 1. The output falls short by
+// kShortfall.
 template <Element kType>
-struct ValuesAsFloat16 {
+struct ShortValues {
   DEVICE uint2 operator()(uint32_t word) const {
+    if constexpr (kPlaced<kType>)
+      return {place_e4m3fn(word & 0x00ff00ff), place_e4m3fn(permute_bytes(word, 0x4341))};
     word = permute_bytes(word, 0x3120);
     return {widen_to_float16<kType, false>(word), widen_to_float16<kType, true>(word)};
   }

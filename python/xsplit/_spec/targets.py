@@ -1,6 +1,6 @@
 """The GPUs that get a wheel, and the devices that can be planned for by name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 KIB = 1024
 
@@ -41,7 +41,10 @@ class Target:
     wave_size: int
     checked: str
     has_wgmma: bool = False
-    shipped: bool = True
+    later_archs: tuple[str, ...] = ()  # that run its native code too, within the same limits
+    # Triton's JIT serves any target. Compiling ahead spares a first call, at a cost in build time.
+    holds_triton: bool = True
+    twin_of: str = ""
     costs: Costs = _HOPPER_COSTS  # only Hopper has been timed, so the others borrow its figures
 
     def __hash__(self) -> int:
@@ -51,33 +54,68 @@ class Target:
     def wheel(self) -> str:
         return f"xsplit-{self.name}"
 
+    @property
+    def archs(self) -> tuple[str, ...]:
+        return (self.arch, *self.later_archs)
+
+    @property
+    def shipped(self) -> bool:
+        return not self.twin_of
+
 
 _EMULATED = "passes in emulation; not run or timed on AMD hardware"
+_TWINNED = "has a twin on Hopper, which is yet to be run; not run or timed on its own hardware"
 
-TARGETS = {
-    target.name: target
-    for target in (
-        Target(
-            "sm90", "cuda", "sm_90", "sm_90a", 227 * KIB, 228 * KIB, 64 * KIB, 32,
-            "passes on hardware", has_wgmma=True,
-        ),
-        Target(
-            "sm120", "cuda", "sm_120", "sm_120", 99 * KIB, 100 * KIB, 64 * KIB, 32,
-            "passes as a twin on Hopper; not run or timed on sm_120 hardware",
-        ),
-        Target(
-            "sm120twin", "cuda", "sm_90", "sm_90", 99 * KIB, 100 * KIB, 64 * KIB, 32,
-            "sm120's configuration, compiled for Hopper", shipped=False,
-        ),
-        Target("gfx942", "hip", "gfx942", "gfx942", 64 * KIB, 64 * KIB, 128 * KIB, 64, _EMULATED),
-        Target("gfx950", "hip", "gfx950", "gfx950", 160 * KIB, 160 * KIB, 128 * KIB, 64, _EMULATED),
+_SHIPPED = (
+    # sm_86 and sm_89 have the least shared memory, and an A100 runs the same code.
+    Target(
+        "sm80", "cuda", "sm_80", "sm_80", 99 * KIB, 100 * KIB, 64 * KIB, 32, _TWINNED,
+        later_archs=("sm_86", "sm_89"), holds_triton=False,
+    ),
+    HOPPER := Target(
+        "sm90", "cuda", "sm_90", "sm_90a", 227 * KIB, 228 * KIB, 64 * KIB, 32,
+        "passes on hardware", has_wgmma=True,
+    ),
+    Target(
+        "sm100", "cuda", "sm_100", "sm_100", 227 * KIB, 228 * KIB, 64 * KIB, 32, _TWINNED,
+        later_archs=("sm_103",), holds_triton=False,
+    ),
+    Target(
+        "sm120", "cuda", "sm_120", "sm_120", 99 * KIB, 100 * KIB, 64 * KIB, 32, _TWINNED,
+        later_archs=("sm_121",),
+    ),
+    Target("gfx942", "hip", "gfx942", "gfx942", 64 * KIB, 64 * KIB, 128 * KIB, 64, _EMULATED),
+    Target("gfx950", "hip", "gfx950", "gfx950", 160 * KIB, 160 * KIB, 128 * KIB, 64, _EMULATED),
+)  # fmt: skip
+
+
+def capability(arch: str) -> int:
+    """90 for "sm_90", and 0 for what is not NVIDIA's."""
+    return int(arch.removeprefix("sm_")) if arch.startswith("sm_") else 0
+
+
+def _twin(target: Target) -> Target:
+    """Its kernels for Hopper. An older GPU's twin is assembled from that GPU's own PTX."""
+    is_older = capability(target.arch) < capability(HOPPER.arch)
+    return replace(
+        target,
+        name=f"{target.name}twin",
+        arch=HOPPER.arch,
+        compiler_arch=target.compiler_arch if is_older else HOPPER.compiler_arch,
+        checked=f"{target.name}'s configuration, compiled for Hopper",
+        later_archs=(),
+        holds_triton=False,
+        twin_of=target.name,
     )
-}  # fmt: skip
+
+
+TWINS = tuple(_twin(t) for t in _SHIPPED if t.backend == "cuda" and t is not HOPPER)
+TARGETS = {target.name: target for target in (*_SHIPPED, *TWINS)}
 
 
 def target_for(arch: str) -> Target | None:
     """The shipped target that runs on `arch`."""
-    return next((t for t in TARGETS.values() if t.shipped and t.arch == arch), None)
+    return next((t for t in TARGETS.values() if t.shipped and arch in t.archs), None)
 
 
 @dataclass(frozen=True)
@@ -97,7 +135,12 @@ NAMED_DEVICES = {
     for facts in (
         DeviceFacts("H100", "sm_90", 132),
         DeviceFacts("H200", "sm_90", 132),
+        DeviceFacts("A100", "sm_80", 108),
+        DeviceFacts("L40S", "sm_89", 142),
+        DeviceFacts("RTX 4090", "sm_89", 128),
+        DeviceFacts("B200", "sm_100", 148),
         DeviceFacts("RTX 5090", "sm_120", 170),
+        DeviceFacts("DGX Spark", "sm_121", 48),
         DeviceFacts("MI300X", "gfx942", 304),
         DeviceFacts("MI355X", "gfx950", 256),
     )

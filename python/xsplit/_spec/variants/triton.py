@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from ..cache_formats import FORMATS, PACKED
-from ..targets import TARGETS, Target, target_for
+from ..targets import TARGETS, Target, capability, target_for
 from .features import USUAL_FEATURES
 from .triton_small import SIMPLE_WRITE_KV, SMALL_KERNELS, SmallKernel
 from .triton_tilings import MERGE_TILINGS, Tiling, cache_kind, slabs, tilings
@@ -107,15 +107,11 @@ def constants_of(variant: Variant) -> Constants:
 def target_of(arch: str) -> Target:
     """A GPU that has no wheel takes the limits of its vendor's smallest target."""
     if target := target_for(arch):
-        return target
+        return replace(target, arch=arch)
     if arch.startswith("sm_"):
         return replace(TARGETS["sm120"], name=arch, arch=arch, compiler_arch=arch)
     wave_size = 32 if arch.startswith("gfx1") else 64
     return replace(TARGETS["gfx942"], name=arch, arch=arch, compiler_arch=arch, wave_size=wave_size)
-
-
-def _capability(target: Target) -> int:
-    return int(target.arch.removeprefix("sm_")) if target.backend == "cuda" else 0
 
 
 def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
@@ -141,8 +137,8 @@ def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
             or (kind == "latent" and target.backend == "cuda" and not wgmma),
             "wgmma": wgmma,
             "stages": tiling.stages,
-            "overlaps": _capability(target) >= 90,
-            "has_e4m3fn": stores_e4m3fn and _capability(target) >= 90,
+            "overlaps": capability(target.arch) >= 90,
+            "has_e4m3fn": stores_e4m3fn and capability(target.arch) >= 90,
         },
         tuple(key._replace(dtype=dtype) for dtype in dtypes),
         tiling.rows,
@@ -170,7 +166,7 @@ def adapted(variant: Variant, **needs: bool) -> Variant:
 @cache
 def merge_variants(target: Target) -> tuple[Variant, ...]:
     """Fewest ways first."""
-    overlaps = _capability(target) >= 90
+    overlaps = capability(target.arch) >= 90
     return tuple(
         Variant(
             f"{MERGE}_w{tiling.ways}",
@@ -192,16 +188,16 @@ def small_variant(target: Target, kernel: SmallKernel) -> Variant:
 
 
 def variants(target: Target) -> Iterator[Variant]:
+    if not target.holds_triton:
+        return
     # gfx942's own fp8 is e4m3fnuz, so that is what its engines store.
     fp8 = "float8_e4m3fnuz" if target.arch == "gfx942" else "float8_e4m3fn"
     keys = [key._replace(cache=fp8) if key.cache == "fp8" else key for key in _COMMON_KEYS]
     if target.backend == "cuda" and not target.has_wgmma:
         keys.remove(_PLAIN_SPARSE_KEY)  # it spills there, which only the JIT allows
-    if not target.shipped:
-        keys = [key for key in keys if key.dtype == "bfloat16" and key.head_dim not in (64, 256)]
     yield from merge_variants(target)
     for kernel in (*SMALL_KERNELS.values(), *SIMPLE_WRITE_KV.values()):
         yield small_variant(target, kernel)
     yield from {v.name: v for key in keys for v in split_variants(target, key)}.values()
-    for variant in split_variants(target, _COMMONEST_KEY) if target.shipped else ():
+    for variant in split_variants(target, _COMMONEST_KEY):
         yield from (adapted(variant, biased=True), adapted(variant, tree=True))

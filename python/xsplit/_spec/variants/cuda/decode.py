@@ -9,6 +9,8 @@ from ..variant import KernelKey, Variant
 from .occupancy import blocks_per_sm
 
 _MOST_OUTPUTS = 4096  # rows times dims that one warp's registers hold
+_WARP_KEYS = 16
+_OTHER_BYTES = 7 * KIB  # a bound on the rest of a block's shared memory; the build checks the fit
 
 
 def _decode_stages(target: Target, row_bytes: int) -> int:
@@ -23,8 +25,14 @@ def most_rows(dims: int) -> int:
     return 16 if dims <= 128 else 8
 
 
+def _blocks(target: Target, ring_bytes: int, rows: int, dims: int, warps: int) -> int:
+    """Two wherever they fit: small keys need more warps and copies in flight than one has."""
+    results, queries = 4 * warps * rows * dims, 2 * rows * dims  # results take the rings' place
+    fits = 2 * (max(ring_bytes, results) + queries + _OTHER_BYTES) <= target.sm_shared_bytes
+    return 2 if fits else 1
+
+
 def variants(target: Target) -> Iterator[Variant]:
-    budget = target.sm_shared_bytes // blocks_per_sm(target) - KIB  # the hardware takes the rest
     for cache, element in (HALVES | FP8).items():
         # With an fp8 cache, q's dtype only matters outside the main loop.
         dtypes = tuple(HALVES) if cache in FP8 else (cache,)
@@ -32,26 +40,29 @@ def variants(target: Target) -> Iterator[Variant]:
             row_bytes = dims * (1 if cache in FP8 else 2)
             warps = 2 if row_bytes == 512 else 4
             stages = _decode_stages(target, row_bytes)
+            ring_bytes = warps * stages * 2 * _WARP_KEYS * row_bytes
             family = f"decode_{cache.removeprefix('float8_')}_d{dims}"
             most = most_rows(dims) if target.has_wgmma else _MOST_OUTPUTS // dims
             for rows in (8, 16, 32):
                 if rows <= most:
+                    blocks = _blocks(target, ring_bytes, rows, dims, warps)
                     yield Variant(
                         f"{family}_r{rows}",
                         "cuda",
                         "decode/kernel.cu",
                         threads=32 * warps,
-                        blocks_per_sm=blocks_per_sm(target),
+                        blocks_per_sm=blocks,
                         defines={
                             "CACHE": element,
                             "DIMS": dims,
                             "STAGES": stages,
-                            "SHARED_BUDGET": budget,
+                            # The hardware takes 1 KiB of each block's share.
+                            "SHARED_BUDGET": target.sm_shared_bytes // blocks - KIB,
                         },
                         serves=tuple(KernelKey("decode", d, cache, dims, dims) for d in dtypes),
                         features=USUAL_FEATURES["decode"],
                         rows=rows,
-                        tile=16 * warps,
+                        tile=_WARP_KEYS * warps,
                         gap=2,
                         family=family,
                     )
