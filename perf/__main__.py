@@ -9,10 +9,10 @@ from xsplit import XsplitError
 from xsplit._runtime import wheels as _wheels
 from xsplit_build import BuildError
 
-from . import HERE, PerfError, model, page, real_input, static, studies, survey
+from . import HERE, PerfError, model, page, real_input, static, studies, survey, twins
 
 _PROGRAM = "python -m perf"
-_ON_GPU = (survey, studies, model, real_input)
+_ON_GPU = (survey, studies, model, real_input, twins)
 
 
 def _places() -> argparse.ArgumentParser:

@@ -4,23 +4,15 @@ It empties L2, and no launch of attention overlaps it. Its own time is taken off
 """
 
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 from torch.nn.functional import linear
 
-from xsplit._runtime.timing import rotation
+from xsplit._runtime.timing import Capture, Timer, rotation
 
 from . import PerfError
 
 _TOKENS, _HIDDEN, _OUTPUTS = 8, 4096, 14336  # the up-projection of an 8B model, 117 MB
-
-
-class Timer(Protocol):
-    def microseconds(self) -> float: ...
-
-
-Capture = Callable[[Callable[[int], object], int], Timer]  # of a call, and its count of layers
 
 
 class _Difference:

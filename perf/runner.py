@@ -4,9 +4,10 @@ import argparse
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from xsplit._runtime.timing import Timer
+
 from . import isolation, reports
 from .isolation import Attempt, Job, Record
-from .projection import Timer
 
 
 def two_rounds(replays: Mapping[str, Timer | None], attempt: Attempt) -> dict[str, Record]:

@@ -47,6 +47,9 @@ def _disassemble(target: Target, file: Path) -> list[_Instruction]:
     else:
         text = toolchain.run([llvm_tool("llvm-objdump"), "-d", f"--mcpu={target.arch}", file])
         pattern = r"(?m)^\s+(?P<op>\w+).*// (?P<at>[0-9A-F]+):(?:.*\+0x(?P<to>\w+)>)?"
+    # See copy_streaming(). A twin cannot show this, since each arch is assembled anew.
+    if illegal := re.search(r"LDGSTS.*desc\[UR\d*[13579]\]", text):
+        raise PerfError(f"{file.name} for {target.name} has an illegal instruction: {illegal[0]}")
     lines = list(re.finditer(pattern, text))
     origin = int(lines[0]["at"], 16)
 

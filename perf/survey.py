@@ -8,12 +8,12 @@ from typing import Any
 import xsplit
 from xsplit._cli.text import table
 from xsplit._gate import assert_close
-from xsplit._runtime.timing import rotation
+from xsplit._runtime.timing import Capture, Timer, rotation
 
 from . import PerfError, gpu, regression, reports, rivals, runner, summary
 from .case import DROP_IN, STEP, Case
 from .isolation import Attempt, Job, Record
-from .projection import Capture, Timer, after_projections
+from .projection import after_projections
 from .step import Step
 from .suite import DEFAULT_SEED, select
 from .summary import FLOOR, OURS, PINNED, TRITON
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _floor(w: Workload, capture: Capture) -> Timer:
-    from .floor import read_floor  # only this needs Triton
+    from xsplit._runtime.floor import read_floor  # only this needs Triton
 
     return read_floor(w.case.cache_bytes, w.device, capture)
 

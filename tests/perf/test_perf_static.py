@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from perf import static
+from perf import PerfError, static
 from xsplit._planning import plan
 from xsplit._planning.rules import UNSPLIT
 from xsplit._spec.targets import TARGETS
@@ -70,3 +70,15 @@ def test_a_planted_spill_fails(tmp_path, require_compilers):
     )
     assert done.returncode == 2 and "for sm120 spills" in done.stdout, done.stdout + done.stderr
     assert not list(tmp_path.glob("dist/xsplit_sm120*"))
+
+
+def test_a_copy_that_ptxas_made_illegal_fails(monkeypatch):
+    def listing(operands):
+        monkeypatch.setattr(
+            static.toolchain, "run", lambda _: f"/*01d0*/ LDGSTS.E.128 {operands} ;"
+        )
+        return static.main_loop_instructions(TARGETS["sm100"], ROOT / "kernel.cubin")
+
+    assert listing("[R11], desc[UR14][R4.64], !P0") == 0
+    with pytest.raises(PerfError, match="sm100 has an illegal instruction"):
+        listing("[R9+UR0], desc[UR1][R2.64], !P0")

@@ -8,14 +8,14 @@ from pathlib import Path
 from .._errors import XsplitError
 from .._runtime import wheels as _wheels
 from .._spec.version import VERSION
-from . import check, demo, explain, info
+from . import check, demo, explain, info, report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="xsplit", description="Split-KV decode attention.")
     parser.add_argument("--version", action="version", version=f"xsplit {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (info, check, explain, demo):
+    for module in (info, check, report, explain, demo):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run, kernels=None)

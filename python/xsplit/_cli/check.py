@@ -38,7 +38,7 @@ class Verdict(NamedTuple):
     note: str = ""
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_gate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", choices=BACKENDS, help="default: the best on the device")
     parser.add_argument("--device", help="like cuda:1 or cpu; default: the current GPU")
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases whose name matches")
@@ -46,6 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--jobs", type=int, default=1, metavar="N", help="run the cases in N processes"
     )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_gate_arguments(parser)
     parser.add_argument(
         "--report", type=Path, metavar="FILE", help="also write the results as JSON"
     )
@@ -91,7 +95,7 @@ def _results(
         yield from pool.map(partial(_timed, subject), names)
 
 
-def _require_writable(report: Path) -> None:
+def require_writable(name: str, report: Path) -> None:
     """By trying it, and without changing a report that is there."""
     try:
         is_new = not os.path.lexists(report)
@@ -100,7 +104,7 @@ def _require_writable(report: Path) -> None:
             report.unlink()
     except OSError as error:
         raise ArgumentError(
-            f"--report needs a file that can be written; {report}: {error.strerror}"
+            f"{name} needs a file that can be written; {report}: {error.strerror}"
         ) from error
 
 
@@ -126,10 +130,9 @@ def _selected(pattern: str) -> list[Case]:
     return cases
 
 
-def run(args: argparse.Namespace) -> int:
+def run_gate(args: argparse.Namespace) -> tuple[Subject, list[Verdict]]:
+    """It prints each case as it ends, and then a summary."""
     cases, device = _selected(args.only), indexed_device(args.device)
-    if args.report:
-        _require_writable(args.report)
     if args.jobs < 1:
         raise ArgumentError(f"--jobs must be at least 1, got {args.jobs}")
     if pinned := [name for name in _PINS if os.environ.get(name)]:
@@ -155,12 +158,25 @@ def run(args: argparse.Namespace) -> int:
     counts = {state: sum(verdict.state == state for verdict in verdicts) for state in _STATES}
     print(f"\n{_summary(verdicts)}\n")
     print(f"{backend}: " + ", ".join(f"{count} {state}" for state, count in counts.items()))
+    return subject, verdicts
+
+
+def passed(verdicts: list[Verdict]) -> bool:
+    states = {verdict.state for verdict in verdicts}
+    return "passed" in states and "failed" not in states
+
+
+def run(args: argparse.Namespace) -> int:
     if args.report:
+        require_writable("--report", args.report)
+    subject, verdicts = run_gate(args)
+    if args.report:
+        facts = drivers.facts_for(subject.device)
         setup = {"xsplit": VERSION, "torch": torch.__version__, "device": asdict(facts)}
         found = {
-            "backend": backend,
+            "backend": subject.backend,
             "quick": args.quick,
             "cases": [v._asdict() for v in verdicts],
         }
         args.report.write_text(json.dumps(_REPORT | setup | found, indent=1))
-    return int(counts["failed"] > 0 or counts["passed"] == 0)
+    return int(not passed(verdicts))

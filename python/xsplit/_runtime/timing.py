@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 
@@ -10,6 +11,13 @@ _FEWEST_CALLS = 16
 _MOST_LAYERS = 256
 _FEWEST_REPLAYS, _MOST_REPLAYS = 4, 12
 _ENOUGH_MICROSECONDS = 30_000  # long graphs vary less, and need fewer replays
+
+
+class Timer(Protocol):
+    def microseconds(self) -> float: ...
+
+
+Capture = Callable[[Callable[[int], object], int], Timer]  # of a call, and its count of layers
 
 
 def cold_layers(layer_bytes: int) -> int:

@@ -4,9 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from xsplit._runtime.timing import cold_layers
-
-from .projection import Capture, Timer
+from .timing import Capture, Timer, cold_layers
 
 _WORDS_AND_WARPS = ((1024, 4), (4096, 4), (8192, 8), (16384, 8))
 
