@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Source this on Debian 12. It installs the compilers that the four wheels need, where they are missing.
+# Source this on Debian 12. It installs the compilers that the wheels need, where they are missing.
 
 install_compilers() {
   local root sudo=() packages=()

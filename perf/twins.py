@@ -11,7 +11,7 @@ from xsplit._runtime.timing import Timer, rotation
 from xsplit._spec.targets import HOPPER, TWINS, Target
 from xsplit_build.wheels import kernel_folder
 
-from . import PerfError, gpu, reports, runner
+from . import PerfError, gpu, reports
 from .case import Case
 from .suite import select
 from .workload import Workload
@@ -38,8 +38,10 @@ def _captured(target: Target, w: Workload) -> Timer:
 def _measure(case: Case) -> dict[str, float]:
     captured = partial(_captured, w=Workload(case))
     timers = {target.name: captured(target) for target in (HOPPER, *TWINS)}
-    timed = runner.two_rounds(timers, lambda _, step: step())
-    return {name: timing["us"] for name, timing in timed.items()}
+    # There and back, so that drift in clocks favours none.
+    first = {name: timer.microseconds() for name, timer in timers.items()}
+    second = {name: timers[name].microseconds() for name in reversed(timers)}
+    return {name: round((first[name] + second[name]) / 2, 2) for name in timers}
 
 
 def slowdowns(cases: dict[str, dict[str, float]]) -> dict[str, float]:

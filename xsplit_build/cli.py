@@ -27,6 +27,8 @@ def _parser() -> argparse.ArgumentParser:
     one.add_argument("name", metavar="BACKEND/VARIANT")
     manifest = command("manifest", "describe the code objects that are up to date")
     commands.add_parser("support", help="rewrite the tables of docs/support.md")
+    names = commands.add_parser("targets", help="print the targets that have a wheel")
+    names.add_argument("--twins", action="store_true", help="print the twins instead")
     for sub in (kernels, listing):
         sub.add_argument("--only", default="", help="a regular expression on BACKEND/VARIANT")
     for sub in (one, manifest):
@@ -38,6 +40,9 @@ def main() -> int:
     args = _parser().parse_args()
     if args.command == "support":
         support.PAGE.write_text(support.current_page(), "utf-8")
+        return 0
+    if args.command == "targets":
+        print(*(name for name, t in TARGETS.items() if t.shipped != args.twins), sep="\n")
         return 0
     target = TARGETS[args.target]
     try:

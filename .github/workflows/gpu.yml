@@ -42,11 +42,14 @@ jobs:
           case $TARGET in gfx*) native=hip ;; *) native=cuda ;; esac
           xsplit check --backend "$native" --report build/perf/gate-native.json
           xsplit check --backend triton --report build/perf/gate-triton.json
-      - name: Gate on the sm_120 twin
+      - name: Gate and time the twins
         if: env.TARGET == 'sm90'
         run: |
-          python -m xsplit_build kernels sm120twin --only cuda/
-          xsplit check --backend cuda --kernels build/sm120twin/kernels --report build/perf/gate-twin.json
+          for twin in $(python -m xsplit_build targets --twins); do
+            python -m xsplit_build kernels "$twin"
+            xsplit check --backend cuda --kernels "build/$twin/kernels" --report "build/perf/gate-$twin.json"
+          done
+          python -m perf twins
       - name: The other tests that need a GPU
         run: python -m pytest -m gpu --deselect tests/backends/test_gate.py::test_gpu_backend
       - name: Perf

@@ -10,11 +10,24 @@ permissions:
   contents: read
 
 jobs:
+  targets:
+    runs-on: ubuntu-latest
+    outputs:
+      names: ${{ steps.table.outputs.names }}
+    steps:
+      - uses: actions/checkout@v5
+      - id: table
+        shell: bash
+        run: |
+          names=$(python3 -m xsplit_build targets | jq --raw-input . | jq --slurp --compact-output .)
+          echo "names=$names" >>"$GITHUB_OUTPUT"
+
   wheel:
+    needs: targets
     strategy:
       fail-fast: false
       matrix:
-        target: [sm80, sm90, sm100, sm120, gfx942, gfx950]
+        target: ${{ fromJSON(needs.targets.outputs.names) }}
     runs-on: ubuntu-latest
     container: python:3.11-bookworm
     timeout-minutes: 30

@@ -1,6 +1,7 @@
 """Every mix of GPUs and wheels ends in the right backend, or says what to install."""
 
 import argparse
+import re
 import sys
 import warnings
 from types import SimpleNamespace
@@ -12,9 +13,11 @@ from fake_gpus import Machine
 import xsplit
 from xsplit._cli import info
 from xsplit._gate import Dense, Mla, Sparse
-from xsplit._runtime import dispatch, wheels
+from xsplit._planning.small import SmallLaunch
+from xsplit._runtime import dispatch, small, wheels
 from xsplit._runtime.backends import triton as triton_backend
 from xsplit._spec.targets import TARGETS, TWINS
+from xsplit._spec.variants.triton_small import MERGE_STATES
 
 pytestmark = pytest.mark.filterwarnings("error::xsplit.FallbackWarning")
 
@@ -33,6 +36,7 @@ TRITON_AHEAD = ("sm_90", "sm_120", "gfx942", "gfx950")
 every_arch = pytest.mark.parametrize(
     ("arch", "target"), [(arch, TARGETS[name]) for arch, name in WHEEL_OF.items()], ids=WHEEL_OF
 )
+SMALL_LAUNCH = SmallLaunch(MERGE_STATES, (1, 1), ("out", "lse"), b"")
 CALLS = (Dense((3000,)), Mla((3000,)), Sparse((2048,)))
 
 
@@ -98,8 +102,16 @@ def test_elsewhere_triton_compiles_for_the_gpus_own_arch(machine, arch):
     gpu, name = machine.plug(arch), WHEEL_OF[arch]
     machine.install(name)
     assert call(CALLS[0], backend="triton") == "triton"
-    assert origin(backend="triton") == f"JIT, since xsplit-{name} has no triton kernels for {arch}"
+    assert re.match(f"JIT, since .* xsplit-{name}", origin(backend="triton"))
     assert {tuple(image.decode().split()[::3]) for image in gpu.loaded} == {("JIT", arch)}
+
+
+@every_arch
+def test_the_small_kernels_come_from_the_wheel_where_its_code_runs(machine, arch, target):
+    gpu = machine.plug(arch)
+    machine.install(target.name)
+    small.bind(SMALL_LAUNCH, ["out", "lse"], torch.device("cuda", 0), "triton")
+    assert builders(gpu) == {"JIT" if arch in ("sm_103", "sm_121") else target.name}
 
 
 @every_arch
@@ -143,7 +155,7 @@ def test_a_twin_serves_hopper_only_as_a_stand_in(machine, twin):
     wheels.stand_in(folder)
     assert [call(spec) for spec in CALLS] == ["cuda"] * 3
     assert sources(gpu.launched) == {(twin.name, "cuda")}
-    assert origin(backend="triton") == f"JIT, since {twin.wheel} has no triton kernels"
+    assert origin(backend="triton").startswith("JIT")
 
 
 @every_arch

@@ -149,5 +149,14 @@ def test_a_planted_excess_fails_the_build(
     assert not list(tmp_path.iterdir())
 
 
-def test_the_workflow_builds_every_wheel():
-    assert f"target: [{', '.join(SHIPPED)}]" in (ROOT / ".github/workflows/wheels.yml").read_text()
+@pytest.mark.parametrize(
+    ("workflow", "command", "names"),
+    [
+        ("wheels", "xsplit_build targets", "sm80 sm90 sm100 sm120 gfx942 gfx950"),
+        ("gpu", "xsplit_build targets --twins", "sm80twin sm100twin sm120twin"),
+    ],
+)
+def test_the_workflows_read_the_table_of_targets_with_a_bare_python(workflow, command, names):
+    assert command in (ROOT / f".github/workflows/{workflow}.yml").read_text()
+    told = subprocess.check_output([sys.executable, "-ES", "-m", *command.split()], cwd=ROOT)
+    assert told.decode().split() == names.split()

@@ -28,7 +28,7 @@ from xsplit_build import ROOT, BuildError, objects, wheels
 
 DECODE = "decode_bfloat16_d128_r16"
 V4 = "sparse_decode_v4_d512_r16"
-WITH_TRITON = {name: target for name, target in TARGETS.items() if target.holds_triton}
+SHIPPED = {name: target for name, target in TARGETS.items() if target.shipped}
 
 
 def named(target, name):
@@ -65,14 +65,14 @@ def test_every_width_has_kernels_with_names_of_their_own(target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", WITH_TRITON.values(), ids=WITH_TRITON)
+@pytest.mark.parametrize("target", SHIPPED.values(), ids=SHIPPED)
 def test_every_common_variant_compiles_and_fits(target):
     records = xsplit._runtime.wheels.Wheel(built(target.name)).manifest.kernels["triton"]
     assert set(records) == {variant.name for variant in variants(target, "triton")}
     for record in records.values():
         assert record.resources.spill_bytes == 0
         assert record.resources.dynamic_shared_bytes <= target.block_shared_bytes
-        assert record.resources.overlaps == (target.backend == "cuda")
+        assert record.resources.overlaps == (target.name in ("sm90", "sm100", "sm120"))
 
 
 @pytest.mark.slow

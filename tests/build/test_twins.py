@@ -11,6 +11,7 @@ from xsplit._spec.manifest import FILE_NAME, Resources
 from xsplit._spec.sources import SOURCES
 from xsplit._spec.targets import HOPPER, TARGETS, TWINS
 from xsplit._spec.variants import generated_headers, variants
+from xsplit._spec.variants.triton_small import SMALL_KERNELS
 from xsplit_build import cuda_toolchain, objects
 
 every_twin = pytest.mark.parametrize("twin", TWINS, ids=lambda twin: twin.name)
@@ -34,7 +35,10 @@ def test_every_nvidia_wheel_but_hoppers_has_a_twin():
 
 @every_twin
 def test_a_twin_has_its_targets_variants(twin):
-    assert variants(twin, "cuda") == variants(TARGETS[twin.twin_of], "cuda")
+    target = TARGETS[twin.twin_of]
+    assert variants(twin, "cuda") == variants(target, "cuda")
+    small = [v for v in variants(target, "triton") if v.source in SMALL_KERNELS]
+    assert small and list(variants(twin, "triton")) == small
 
 
 @every_twin

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from .._errors import BackendError
 from .._spec import manifest
-from .._spec.targets import TARGETS, Target, target_for
-from .._spec.variants import source_hash, wheel_backends
+from .._spec.targets import TARGETS, Target, capability, target_for
+from .._spec.variants import source_hash
 from .drivers.base import Driver, Function
 
 _stand_ins: dict[str, "Wheel"] = {}
@@ -32,8 +32,6 @@ class Wheel:
             raise BackendError(f"the kernels in {folder} cannot be read ({error})") from error
 
     def require_match(self, backend: str) -> None:
-        if backend not in wheel_backends(self.target):
-            raise BackendError(f"{self.target.wheel} has no {backend} kernels")
         if self.manifest.source_hashes.get(backend) != source_hash(self.target, backend):
             raise BackendError(
                 f"{self.target.wheel} {self.manifest.version} was built from other {backend} "
@@ -98,9 +96,9 @@ def find(arch: str, backend: str) -> Wheel:
     target = target_for(arch)
     if target is None:
         raise BackendError(f"xsplit has no arch wheel for {arch}")
-    # Triton's code is for one arch alone, where nvcc's also runs on the later ones of its family.
-    if backend == "triton" and not (target.holds_triton and arch == target.arch):
-        raise BackendError(f"{target.wheel} has no triton kernels for {arch}")
+    # From sm_90 on, Triton compiles for one arch alone ("sm_100a"), and not for its family.
+    if backend == "triton" and arch != target.arch and capability(arch) >= 90:
+        raise BackendError(f"the Triton kernels of {target.wheel} do not run on {arch}")
     if arch in _stand_ins:
         wheel = _stand_ins[arch]
     elif target.name in installed():

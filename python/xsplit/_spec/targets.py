@@ -42,8 +42,8 @@ class Target:
     checked: str
     has_wgmma: bool = False
     later_archs: tuple[str, ...] = ()  # that run its native code too, within the same limits
-    # Triton's JIT serves any target. Compiling ahead spares a first call, at a cost in build time.
-    holds_triton: bool = True
+    # Whether the wheel has Triton's attention kernels too. The native ones serve all their shapes.
+    triton_attention: bool = True
     twin_of: str = ""
     costs: Costs = _HOPPER_COSTS  # only Hopper has been timed, so the others borrow its figures
 
@@ -70,7 +70,7 @@ _SHIPPED = (
     # sm_86 and sm_89 have the least shared memory, and an A100 runs the same code.
     Target(
         "sm80", "cuda", "sm_80", "sm_80", 99 * KIB, 100 * KIB, 64 * KIB, 32, _TWINNED,
-        later_archs=("sm_86", "sm_89"), holds_triton=False,
+        later_archs=("sm_86", "sm_89"), triton_attention=False,
     ),
     HOPPER := Target(
         "sm90", "cuda", "sm_90", "sm_90a", 227 * KIB, 228 * KIB, 64 * KIB, 32,
@@ -78,7 +78,7 @@ _SHIPPED = (
     ),
     Target(
         "sm100", "cuda", "sm_100", "sm_100", 227 * KIB, 228 * KIB, 64 * KIB, 32, _TWINNED,
-        later_archs=("sm_103",), holds_triton=False,
+        later_archs=("sm_103",), triton_attention=False,
     ),
     Target(
         "sm120", "cuda", "sm_120", "sm_120", 99 * KIB, 100 * KIB, 64 * KIB, 32, _TWINNED,
@@ -90,8 +90,8 @@ _SHIPPED = (
 
 
 def capability(arch: str) -> int:
-    """90 for "sm_90", and 0 for what is not NVIDIA's."""
-    return int(arch.removeprefix("sm_")) if arch.startswith("sm_") else 0
+    """90 for "sm_90" or "sm_90a", and 0 for what is not NVIDIA's."""
+    return int(arch.removeprefix("sm_").rstrip("af")) if arch.startswith("sm_") else 0
 
 
 def _twin(target: Target) -> Target:
@@ -104,7 +104,7 @@ def _twin(target: Target) -> Target:
         compiler_arch=target.compiler_arch if is_older else HOPPER.compiler_arch,
         checked=f"{target.name}'s configuration, compiled for Hopper",
         later_archs=(),
-        holds_triton=False,
+        triton_attention=False,
         twin_of=target.name,
     )
 

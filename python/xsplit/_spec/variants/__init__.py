@@ -20,7 +20,7 @@ def variants(target: Target, backend: str) -> tuple[Variant, ...]:
 
 
 def wheel_backends(target: Target) -> tuple[str, ...]:
-    return (target.backend, "triton") if target.holds_triton else (target.backend,)
+    return (target.backend, "triton")
 
 
 def generated_headers() -> dict[str, str]:

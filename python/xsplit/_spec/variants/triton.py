@@ -137,8 +137,8 @@ def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
             or (kind == "latent" and target.backend == "cuda" and not wgmma),
             "wgmma": wgmma,
             "stages": tiling.stages,
-            "overlaps": capability(target.arch) >= 90,
-            "has_e4m3fn": stores_e4m3fn and capability(target.arch) >= 90,
+            "overlaps": capability(target.compiler_arch) >= 90,
+            "has_e4m3fn": stores_e4m3fn and capability(target.compiler_arch) >= 90,
         },
         tuple(key._replace(dtype=dtype) for dtype in dtypes),
         tiling.rows,
@@ -166,7 +166,7 @@ def adapted(variant: Variant, **needs: bool) -> Variant:
 @cache
 def merge_variants(target: Target) -> tuple[Variant, ...]:
     """Fewest ways first."""
-    overlaps = capability(target.arch) >= 90
+    overlaps = capability(target.compiler_arch) >= 90
     return tuple(
         Variant(
             f"{MERGE}_w{tiling.ways}",
@@ -181,14 +181,16 @@ def merge_variants(target: Target) -> tuple[Variant, ...]:
 
 
 def small_variant(target: Target, kernel: SmallKernel) -> Variant:
-    threads, overlaps = kernel.warps * target.wave_size, _capability(target) >= 90
+    threads, overlaps = kernel.warps * target.wave_size, capability(target.compiler_arch) >= 90
     name = f"{kernel.name}_{kernel.cache}" if kernel.cache else kernel.name
     defines: dict[str, int | str] = {"overlaps": overlaps, "cache": kernel.cache}
     return Variant(name, "triton", kernel.source, threads, 1, defines)
 
 
 def variants(target: Target) -> Iterator[Variant]:
-    if not target.holds_triton:
+    for kernel in (*SMALL_KERNELS.values(), *SIMPLE_WRITE_KV.values()):
+        yield small_variant(target, kernel)
+    if not target.triton_attention:
         return
     # gfx942's own fp8 is e4m3fnuz, so that is what its engines store.
     fp8 = "float8_e4m3fnuz" if target.arch == "gfx942" else "float8_e4m3fn"
@@ -196,8 +198,6 @@ def variants(target: Target) -> Iterator[Variant]:
     if target.backend == "cuda" and not target.has_wgmma:
         keys.remove(_PLAIN_SPARSE_KEY)  # it spills there, which only the JIT allows
     yield from merge_variants(target)
-    for kernel in (*SMALL_KERNELS.values(), *SIMPLE_WRITE_KV.values()):
-        yield small_variant(target, kernel)
     yield from {v.name: v for key in keys for v in split_variants(target, key)}.values()
     for variant in split_variants(target, _COMMONEST_KEY):
         yield from (adapted(variant, biased=True), adapted(variant, tree=True))
