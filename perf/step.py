@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 import xsplit
-from xsplit._runtime.timing import rotation
+from xsplit._runtime.timing import Timer, rotation
 
 from .case import Case
-from .projection import Timer
 from .workload import Contender, Workload
 
 _ROTARY_BASE = 1e6
