@@ -9,7 +9,7 @@ from xsplit import XsplitError
 from xsplit._runtime import wheels as _wheels
 from xsplit_build import BuildError
 
-from . import HERE, PerfError, model, page, real_input, static, studies, survey, twins
+from . import HERE, PerfError, accuracy, model, page, real_input, static, studies, survey, twins
 
 _PROGRAM = "python -m perf"
 _ON_GPU = (survey, studies, model, real_input, twins)
@@ -27,7 +27,7 @@ def _places() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog=_PROGRAM, description=__doc__)
     commands = parser.add_subparsers(required=True)
-    for module in (*_ON_GPU, static, page):
+    for module in (*_ON_GPU, accuracy, static, page):
         name, parents = module.__name__.rpartition(".")[2], [_places()] * (module in _ON_GPU)
         command = commands.add_parser(name, help=module.__doc__, parents=parents)
         command.set_defaults(run=module.run, kernels=None)

@@ -37,6 +37,13 @@ class Case:
         return keys * self.shape.kv_heads * self.shape.key_bytes
 
     @property
+    def has_rivals(self) -> bool:
+        """The rivals are not wired to NVFP4, fp8 latents or DeepSeek-V4.1's records."""
+        if isinstance(self.shape, xsplit.GqaShape):
+            return self.shape.cache != "nvfp4"
+        return self.shape.cache in ("bfloat16", "v4", "v32")
+
+    @property
     def group(self) -> str:
         if self.family or isinstance(self.shape, xsplit.GqaShape):
             return self.family or "gqa"

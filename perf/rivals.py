@@ -183,7 +183,8 @@ class Rival(NamedTuple):
     serves_engines: bool = False  # whether it takes ragged queries on a paged cache
 
     def checked(self, w: Workload) -> Contender | None:
-        contender = self.prepare(w) if self.serves_engines or not w.case.from_engine else None
+        serves = w.case.has_rivals and (self.serves_engines or not w.case.from_engine)
+        contender = self.prepare(w) if serves else None
         if contender and not (error := w.error(contender)) < _MOST_ERROR:
             raise PerfError(f"its output is off by {error:.1e}")
         return contender

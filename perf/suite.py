@@ -79,6 +79,26 @@ _STEPS = (
     Case("llama8-b16-1k", LLAMA8, (_K,) * 16),
     Case("llama8-b4-2k-q4", LLAMA8, (2 * _K,) * 4, q_len=4),
 )
+_FP8 = torch.float8_e4m3fn
+_NVFP4 = xsplit.GqaShape(32, 8, 128, torch.bfloat16, torch.uint8)
+_MLA8 = xsplit.MlaShape(16, torch.bfloat16, _FP8)
+# Each has a case above with the same lengths and a wider cache.
+_NARROW = (
+    Case("nvfp4-b1-32k", _NVFP4, (32 * _K,)),
+    Case("nvfp4-b32-8k", _NVFP4, (8 * _K,) * 32),
+    Case("mla-fp8-h16-b1-32k", _MLA8, (32 * _K,)),
+    Case("mla-fp8-h16-b32-8k", _MLA8, (8 * _K,) * 32),
+    *(sparse_case(format, 16, 384, 128, 512) for format in ("v41", "v41_fp4")),
+)
+_WIDE = tuple(
+    Case(
+        f"d{dim}{name}-b16-16k",
+        xsplit.GqaShape(heads, 4, dim, torch.bfloat16, cache, value_dim),
+        (16 * _K,) * 16,
+    )
+    for heads, dim, value_dim in ((32, 512, 512), (64, 192, 128))
+    for name, cache in (("", None), ("-fp8", _FP8))
+)
 SUITE = (
     *_PLAIN,
     *(case.within("engine batches", "engine") for case in _ENGINE),
@@ -86,6 +106,8 @@ SUITE = (
     *(case.within("latent, 17 to 64 rows", "mid") for case in _LATENT_ROWS),
     *(case.within(STEP, "step") for case in _STEPS),
     *(case.within(DROP_IN, "drop-in") for case in _STEPS),
+    *(case.within("narrow caches", "narrow") for case in _NARROW),
+    *(case.within("other widths", "wide") for case in _WIDE),
 )
 DEFAULT_SEED = 0
 

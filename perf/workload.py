@@ -67,11 +67,24 @@ class Workload:
             shared |= {"cu_seqlens_q": self.query_bounds, "max_q_len": self.case.max_q_len}
         lead = (self.layers, len(self.page_ids), self.page)
         if not isinstance(shape, xsplit.GqaShape):
-            caches = self._normal(*lead, shape.head_dim)
+            caches = self._normal(*lead, shape.head_dim).to(shape.kv_dtype or shape.dtype)
             return [Call("mla_decode", shared | {"kv_cache": cache}) for cache in caches]
-        sizes = (*lead, shape.kv_heads, shape.head_dim)
-        pairs = zip(*(self._normal(*sizes).to(shape.kv_dtype) for _ in "kv"), strict=True)
-        return [Call("decode", shared | {"k_cache": k, "v_cache": v}) for k, v in pairs]
+        tensors = {}
+        for name, width in (("k", shape.head_dim), ("v", shape.value_dim)):
+            if shape.cache == "nvfp4":
+                planes = self._nvfp4(*lead[:2], shape.kv_heads, self.page, width=width)
+                tensors[f"{name}_cache"], tensors[f"{name}_block_scales"] = planes
+            else:
+                values = self._normal(*lead, shape.kv_heads, width)
+                tensors[f"{name}_cache"] = values.to(shape.kv_dtype)
+        layers = ({name: t[layer] for name, t in tensors.items()} for layer in range(self.layers))
+        return [Call("decode", shared | layer) for layer in layers]
+
+    def _nvfp4(self, *rows: int, width: int) -> tuple[Tensor, Tensor]:
+        """Random codes and block scales, on head-major pages."""
+        codes = torch.randint(256, (*rows, width // 2), dtype=torch.uint8, device=self.device)
+        scales = torch.rand(*rows, width // 16, device=self.device) * 0.4 + 0.1
+        return codes.transpose(2, 3), scales.to(torch.float8_e4m3fn).transpose(2, 3)
 
     def _sparse_part(self, width: int) -> list[xsplit.SparseKV]:
         shape, rows = self.case.shape, len(self.case.lens)

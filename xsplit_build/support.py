@@ -38,7 +38,9 @@ def _kernels() -> str:
     widths: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for key in sorted({key for own in served for key in own}):
         cells = [own.get(key, "-") for own in served]
-        widths[f"`{key.operator}`", key.dtype, key.cache, *cells].append(str(key.head_dim))
+        unequal = key.operator == "decode" and key.value_dim != key.head_dim
+        width = f"{key.head_dim}/{key.value_dim}" if unequal else str(key.head_dim)
+        widths[f"`{key.operator}`", key.dtype, key.cache, *cells].append(width)
     head = ["Operator", "Queries", "Cache", "Widths", *(target.name for target in _SHIPPED)]
     return table([head, *([*row[:3], ", ".join(own), *row[3:]] for row, own in widths.items())])
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .args import Args, Rows, given, has, load_words
-from .formats import load_keys, load_packed, load_values
+from .formats import load_keys, load_nvfp4, load_packed, load_v41, load_values
 from .requests import Request
 from .rows import draft_allows
 from .schedule import Split
@@ -54,6 +54,25 @@ def locate(
 
 
 @triton.jit
+def _nvfp4_values(
+    args: Args,
+    codes: tl.tensor,
+    kv_head: tl.tensor,
+    page: tl.tensor,
+    within: tl.tensor,
+    live: tl.tensor,
+    cfg: tl.constexpr,
+) -> tl.tuple:
+    scales = args.v_block_scales + kv_head * args.v_block_scales_head_stride
+    scales += page * args.v_block_scales_page_stride + within * args.v_block_scales_token_stride
+    slabs = load_nvfp4(codes, scales, live, cfg.value_dim, cfg)
+    values = ()
+    for slab in tl.static_range(len(slabs)):
+        values += (tl.trans(slabs[slab]),)
+    return values
+
+
+@triton.jit
 def _fetch_paged(
     args: Args,
     kv_head: tl.tensor,
@@ -65,16 +84,24 @@ def _fetch_paged(
     page = page.to(tl.uint32).to(tl.int64)
     within = keys - _divide(keys, args.page_magic, args.page_shift) * args.page_size
     within = within.to(tl.uint32).to(tl.int64)
-    size: tl.constexpr = 1 if cfg.fp8 else 2
+    size: tl.constexpr = 1 if cfg.quantised else 2
     k = args.k + kv_head * args.k_head_stride * size
     k += page * (args.k_page_stride * size) + within * (args.k_token_stride * size)
-    key_slabs = load_keys(k, live, cfg)
+    if cfg.nvfp4:
+        scales = args.k_block_scales + kv_head * args.k_block_scales_head_stride
+        scales += page * args.k_block_scales_page_stride + within * args.k_block_scales_token_stride
+        key_slabs = load_nvfp4(k, scales, live, cfg.head_dim, cfg)
+    else:
+        key_slabs = load_keys(k, live, cfg)
     if cfg.latent:
         return key_slabs, ()
     else:
         v = args.v + kv_head * args.v_head_stride * size
         v += page * (args.v_page_stride * size) + within * (args.v_token_stride * size)
-        return key_slabs, load_values(v, live, cfg)
+        if cfg.nvfp4:
+            return key_slabs, _nvfp4_values(args, v, kv_head, page, within, live, cfg)
+        else:
+            return key_slabs, load_values(v, live, cfg)
 
 
 @triton.jit
@@ -85,13 +112,17 @@ def _fetch_listed(
     magic = tl.where(main, args.page_magic, args.extra_page_magic)
     page = _divide(slot, magic, tl.where(main, args.page_shift, args.extra_page_shift))
     within = (slot - page * page_size).to(tl.uint32).to(tl.int64)
-    size: tl.constexpr = 1 if cfg.packed else 2
+    size: tl.constexpr = 1 if cfg.quantised else 2
     page_stride = tl.where(main, args.k_page_stride, args.extra_page_stride) * size
     token_stride = tl.where(main, args.k_token_stride, args.extra_token_stride) * size
     start = tl.where(main, args.k, args.extra) + page.to(tl.uint32).to(tl.int64) * page_stride
     if cfg.packed:
         fnuz = tl.where(main, has(args, "main_fnuz"), has(args, "extra_fnuz"))
-        return load_packed(start, within, page_size, token_stride, live, fnuz, cfg)
+        if cfg.v41:
+            fp4 = tl.where(main, has(args, "main_fp4"), has(args, "extra_fp4"))
+            return load_v41(start + within * token_stride, live, fp4, fnuz, cfg)
+        else:
+            return load_packed(start, within, page_size, token_stride, live, fnuz, cfg)
     else:
         return load_keys(start + within * token_stride, live, cfg)
 

@@ -6,6 +6,7 @@ import tempfile
 from collections import namedtuple
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import gcd
 from typing import Any
 
 import triton
@@ -14,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from ..._spec import abi
+from ..._spec.cache_formats import NVFP4
 from ..._spec.manifest import Resources
 from ..._spec.targets import Target
 from ..._spec.variants import text_hash
@@ -26,11 +28,13 @@ from .merge_states import xsplit_merge_states
 from .split import xsplit_split
 from .write_kv import xsplit_write_kv
 from .write_latents import xsplit_write_latents
+from .write_nvfp4 import xsplit_write_nvfp4
 
 KERNELS = {
     "split.py": xsplit_split,
     "merge.py": xsplit_merge,
     "write_kv.py": xsplit_write_kv,
+    "write_nvfp4.py": xsplit_write_nvfp4,
     "write_latents.py": xsplit_write_latents,
     "merge_states.py": xsplit_merge_states,
 }
@@ -88,6 +92,10 @@ def _divisors(cfg: Constants) -> dict[str, int]:
     divisors |= dict.fromkeys(abi.CACHES, element if cfg.unaligned else _ALIGNMENT)
     if not cfg.unaligned:
         divisors |= dict.fromkeys(strides(*abi.CACHES), _ALIGNMENT // element)
+    if cfg.nvfp4 and not cfg.unaligned:
+        for name, dims in zip(abi.BLOCK_SCALES, (cfg.head_dim, cfg.value_dim), strict=True):
+            row_bytes = NVFP4.record(dims).scale_bytes
+            divisors |= dict.fromkeys([name, *strides(name)], gcd(_ALIGNMENT, row_bytes))
     return divisors
 
 

@@ -98,6 +98,13 @@ def fp8_pairs_to_float16(pairs: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def e2m1_to_float16(code: tl.tensor) -> tl.tensor:
+    """The low four bits of each int16. In a float16's fields they are worth 2**-14 of the code."""
+    bits = ((code & 7) << 9) | ((code & 8) << 12)
+    return bits.to(tl.float16, bitcast=True) * 16384.0
+
+
+@triton.jit
 def scale_e4m3(byte: tl.tensor, scale: tl.tensor, fnuz: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """e4m3 times a float32 `scale`, as bfloat16."""
     if cfg.has_e4m3fn and not cfg.fnuz:
@@ -106,7 +113,7 @@ def scale_e4m3(byte: tl.tensor, scale: tl.tensor, fnuz: tl.tensor, cfg: tl.const
             _E4M3_TO_BFLOAT16, "=r,=r,r", [byte], tl.bfloat16, is_pure=True, pack=4
         )
         high = scale.to(tl.bfloat16)
-        if cfg.cache == "v4":
+        if cfg.cache != "v32":  # a power of two
             return value * high
         else:
             return tl.fma(value, high, value * (scale - high.to(tl.float32)).to(tl.bfloat16))

@@ -83,7 +83,7 @@ def to_float(bits: tl.tensor, kind: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _to_fp8(value: tl.tensor, kind: tl.tensor) -> tl.tensor:
+def to_fp8(value: tl.tensor, kind: tl.tensor) -> tl.tensor:
     """In integers, since a GPU's own conversion knows some of the three types at most."""
     fnuz, e5m2 = kind == _E4M3FNUZ, kind == _E5M2
     mantissa = tl.where(e5m2, 2, 3)
@@ -109,7 +109,7 @@ def _to_fp8(value: tl.tensor, kind: tl.tensor) -> tl.tensor:
 def from_float(value: tl.tensor, kind: tl.tensor) -> tl.tensor:
     """Rounds to nearest even. The fp8 types saturate, and keep NaN."""
     if kind > _FLOAT32:
-        bits = _to_fp8(value, kind)
+        bits = to_fp8(value, kind)
     else:
         half = tl.where(
             kind == BFLOAT16,

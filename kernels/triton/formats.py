@@ -8,7 +8,21 @@ that are not `live` are never read, and count as zeros.
 import triton
 import triton.language as tl
 
-from .device import SLAB, fp8_pairs_to_float16, fp8_to_float16, narrow, scale_e4m3
+from ..._spec.cache_formats import NVFP4, V41, V41_FP4
+from .device import (
+    SLAB,
+    e2m1_to_float16,
+    e4m3_to_float16,
+    fp8_pairs_to_float16,
+    fp8_to_float16,
+    narrow,
+    scale_e4m3,
+)
+
+_BLOCK_DIMS = tl.constexpr(NVFP4.record().group_dims)
+_V41_GROUP_DIMS = tl.constexpr(V41.record().group_dims)
+_V41_CODE_BYTES = tl.constexpr(V41.record().code_bytes)
+_V41_FP4_CODE_BYTES = tl.constexpr(V41_FP4.record().code_bytes)
 
 
 @triton.jit
@@ -19,7 +33,7 @@ def _touched(slab: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_keys(address: tl.tensor, live: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """The key at each address of a cache that is not packed. fp8 becomes float16."""
+    """The key at each address of a cache that has no scales. fp8 becomes float16."""
     dtype: tl.constexpr = tl.int8 if cfg.fp8 else tl.bfloat16 if cfg.bfloat16 else tl.float16
     source = address.to(tl.pointer_type(dtype))[:, None]
     slabs = ()
@@ -105,4 +119,55 @@ def load_packed(
         byte = tl.load(token[:, None] + (slab * SLAB + dims), live[:, None], 0)
         slabs += (scale_e4m3(byte, scale.to(tl.float32, bitcast=True)[:, None], fnuz, cfg),)
     slabs += (_touched(_load_wide(rope[:, None], live[:, None], tl.bfloat16, dims, cfg)),)
+    return slabs
+
+
+@triton.jit
+def _for_each_dim(of_groups: tl.tensor) -> tl.tensor:
+    """`[keys, groups]` as a slab."""
+    keys: tl.constexpr = of_groups.shape[0]
+    groups: tl.constexpr = of_groups.shape[1]
+    return tl.reshape(
+        tl.broadcast_to(of_groups[:, :, None], [keys, groups, SLAB // groups]), [keys, SLAB]
+    )
+
+
+@triton.jit
+def load_nvfp4(
+    codes: tl.tensor, scales: tl.tensor, live: tl.tensor, width: tl.constexpr, cfg: tl.constexpr
+) -> tl.tuple:
+    """float16 slabs `[keys, SLAB]`. A code times its scale has six bits at most, so is exact."""
+    slabs = ()
+    for first in tl.static_range(0, width, SLAB):
+        byte = first // 2 + tl.arange(0, SLAB // 2)[None, :]
+        block = first // _BLOCK_DIMS + tl.arange(0, SLAB // _BLOCK_DIMS)[None, :]
+        pairs = tl.load(codes[:, None] + byte, live[:, None] & (byte < width // 2), 0).to(tl.int16)
+        scale = tl.load(scales[:, None] + block, live[:, None] & (block < width // _BLOCK_DIMS), 0)
+        slab = e2m1_to_float16(tl.interleave(pairs, pairs >> 4))
+        slabs += (slab * _for_each_dim(e4m3_to_float16(scale, False, cfg)),)
+    return slabs
+
+
+@triton.jit
+def load_v41(
+    token: tl.tensor, live: tl.tensor, fp4: tl.tensor, fnuz: tl.tensor, cfg: tl.constexpr
+) -> tl.tuple:
+    """bfloat16 slabs of the record at each address."""
+    if fp4:
+        narrower = load_nvfp4(token, token + _V41_FP4_CODE_BYTES, live, cfg.head_dim, cfg)
+        slabs = ()
+        for slab in tl.static_range(cfg.key_slabs):
+            slabs += (narrow(narrower[slab].to(tl.float32), tl.bfloat16),)
+    else:
+        slabs = ()
+        for slab in tl.static_range(cfg.key_slabs):
+            group = slab * SLAB // _V41_GROUP_DIMS + tl.arange(0, SLAB // _V41_GROUP_DIMS)[None, :]
+            exponent = tl.load(token[:, None] + (_V41_CODE_BYTES + group), live[:, None], 0)
+            # Exponent 0 stands for 2**-127, which is subnormal.
+            scale = tl.maximum((exponent.to(tl.int32) & 0xFF) << 23, 1 << 22)
+            dims = slab * SLAB + tl.arange(0, SLAB)[None, :]
+            byte = tl.load(token[:, None] + dims, live[:, None], 0)
+            slabs += (
+                scale_e4m3(byte, _for_each_dim(scale.to(tl.float32, bitcast=True)), fnuz, cfg),
+            )
     return slabs

@@ -47,7 +47,7 @@ def _fit_float16(args: Args, q: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
 def load_q(args: Args, rows: Rows, cfg: tl.constexpr) -> tl.tuple:
     """Slabs `[rows, SLAB]`, and what turns each row's products into base-2 logits."""
     offset = row_offset(args, rows, args.q_batch_stride, args.q_token_stride, args.q_head_stride)
-    dtype: tl.constexpr = tl.int16 if cfg.fp8 else tl.bfloat16 if cfg.bfloat16 else tl.float16
+    dtype: tl.constexpr = tl.int16 if cfg.widened else tl.bfloat16 if cfg.bfloat16 else tl.float16
     source = args.q.to(tl.pointer_type(dtype)) + offset[:, None]
     q = ()
     for slab in tl.static_range(cfg.key_slabs):
@@ -55,8 +55,8 @@ def load_q(args: Args, rows: Rows, cfg: tl.constexpr) -> tl.tuple:
         q += (tl.load(source + dims, rows.live[:, None] & (dims < cfg.head_dim), 0.0),)
     k_scale = load_scale(args.k_scales, rows.kv_head * args.k_scale_stride)
     scale = tl.zeros([cfg.rows], tl.float32) + args.scale * k_scale * LOG2_E
-    if cfg.fp8:
-        # fp8 widens most cheaply to float16, so the queries follow it there.
+    if cfg.widened:
+        # A narrow cache widens most cheaply to float16, so the queries follow it there.
         q, power = _fit_float16(args, q, cfg)
         scale *= power
     return q, scale

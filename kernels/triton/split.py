@@ -70,9 +70,9 @@ def _normalise(state: Softmax, cfg: tl.constexpr) -> tl.tuple:
     if not cfg.bfloat16:
         inverse *= 1 / _FLOAT16_WEIGHT_SCALE
     out = ()
-    for slab in tl.static_range(0, len(state.out), 2 if cfg.fp8 else 1):
+    for slab in tl.static_range(0, len(state.out), 2 if cfg.paired else 1):
         part = tl.trans(state.out[slab] * inverse)
-        if cfg.fp8:
+        if cfg.paired:
             part = tl.interleave(part, tl.trans(state.out[slab + 1] * inverse))
         out += (part,)
     return out, state.running_max + tl.log2(total)

@@ -17,9 +17,9 @@ from .elements import BFLOAT16, FLOAT16, from_float, load_bits, load_integer, st
 
 _HEADS = tl.constexpr(KV_HEADS)
 _PAIRS = tl.constexpr(KV_PAIRS)
-_KEYS = tl.constexpr(0)
-_VALUES = tl.constexpr(1)
-_QUERIES = tl.constexpr(2)
+KEYS = tl.constexpr(0)
+VALUES = tl.constexpr(1)
+QUERIES = tl.constexpr(2)
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def _search(bounds: tl.tensor, wide: tl.tensor, batch: tl.tensor, token: tl.tens
 
 
 @triton.jit
-def _locate(args: tl.tuple, request: tl.tensor, place: tl.tensor, live: tl.tensor) -> tl.tuple:
+def locate(args: tl.tuple, request: tl.tensor, place: tl.tensor, live: tl.tensor) -> tl.tuple:
     """The page of a slot or of a request's position, the place within it, and if it exists."""
     column = place.to(tl.int32) // args.page_size
     within = place.to(tl.int32) - column * args.page_size
@@ -67,7 +67,7 @@ def _kind(declared: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _write(args: tl.tuple, part: tl.constexpr, cfg: tl.constexpr) -> None:
+def write_part(args: tl.tuple, part: tl.constexpr, cfg: tl.constexpr) -> None:
     general: tl.constexpr = cfg.cache == ""
     token, block = tl.program_id(0), tl.program_id(1) - args.first_block[part]
     width = args.width[part]
@@ -106,10 +106,10 @@ def _write(args: tl.tuple, part: tl.constexpr, cfg: tl.constexpr) -> None:
     sin_row = args.sin + args.sin_offset + position * args.sin_stride
     cos_bits = load_bits(cos_row, pair, rotary_kind, rotated)
     sin_bits = load_bits(sin_row, pair, rotary_kind, rotated)
-    if part == _QUERIES:
+    if part == QUERIES:
         page, within, has_slot = row, in_row, exists
     else:
-        page, within, has_slot = _locate(args, request, place, exists & (offset >= 0))
+        page, within, has_slot = locate(args, request, place, exists & (offset >= 0))
 
     scaled = (args.scaled[part] != 0) & general
     converts = scaled | (source_kind != target_kind)
@@ -133,12 +133,12 @@ def _write(args: tl.tuple, part: tl.constexpr, cfg: tl.constexpr) -> None:
 def xsplit_write_kv(args: tl.tuple, cfg: tl.constexpr) -> None:
     wait_for_inputs(cfg)  # first, so that attention's launch overlaps all of this kernel
     block = tl.program_id(1)
-    if block < args.first_block[_VALUES]:
-        _write(args, _KEYS, cfg)
-    elif block < args.first_block[_QUERIES]:
-        _write(args, _VALUES, cfg)
+    if block < args.first_block[VALUES]:
+        write_part(args, KEYS, cfg)
+    elif block < args.first_block[QUERIES]:
+        write_part(args, VALUES, cfg)
     elif given(args.new_lengths) & (block == tl.num_programs(1) - 1):
         if tl.program_id(0) < args.batch:
             _store_new_length(args, tl.program_id(0))
     else:
-        _write(args, _QUERIES, cfg)
+        write_part(args, QUERIES, cfg)

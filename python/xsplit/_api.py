@@ -1,5 +1,6 @@
 """The public operators. Each sends its call to CuPy's route, torch.compile's or the eager one."""
 
+from collections.abc import Sequence
 from inspect import signature
 from typing import Any
 
@@ -15,6 +16,7 @@ from ._interop.compile import run_as_torch_op
 from ._planning.choices import NumSplits
 from ._planning.plan import Plan
 from ._problem.arguments import DECODE, MLA, SPARSE, SPARSE_FIELDS, Binding, sparse_fields
+from ._problem.call_checks.narrow import joined_query
 from ._problem.sparse_kv import SparseKV
 from ._problem.states import Parts, flattened
 from ._problem.writes import LatentWrite, Rotary, kv_write
@@ -22,6 +24,10 @@ from ._runtime import states, writes
 from ._runtime.call import COMMON, prepare
 
 _in_dispatch_mode = dispatch_mode_reader()
+
+
+def _first_of(parts: Any) -> Any:
+    return parts[0] if isinstance(parts, tuple | list) and parts else parts
 
 
 def _run(
@@ -67,6 +73,8 @@ def decode(
     alibi_slopes: Tensor | None = None,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
+    k_block_scales: Tensor | None = None,
+    v_block_scales: Tensor | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
     policy: str | None = None,
@@ -86,13 +94,14 @@ def decode(
     arguments = (
         q, k_cache, v_cache, seq_lens, block_table, page_indptr, seq_starts, cu_seqlens_q,
         max_q_len, scale, causal, window, draft_mask, softcap, sinks, rel_bias, alibi_slopes,
-        k_scale, v_scale, out, return_lse, policy, num_splits, backend, plan,
+        k_scale, v_scale, k_block_scales, v_block_scales, out, return_lse, policy, num_splits,
+        backend, plan,
     )  # fmt: skip
     return _run(_DECODE, arguments, out, plan)
 
 
 def mla_decode(
-    q: Tensor,
+    q: Tensor | Sequence[Tensor],
     kv_cache: Tensor,
     seq_lens: Tensor,
     block_table: Tensor | None = None,
@@ -102,6 +111,7 @@ def mla_decode(
     max_q_len: int | None = None,
     scale: float | None = None,
     causal: bool = True,
+    kv_scale: float | Tensor | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
     policy: str | None = None,
@@ -111,13 +121,16 @@ def mla_decode(
 ) -> Any:
     """Latent attention: `q [B, (Q,) H, 576]` over one shared head, `kv_cache [pages, P, 576]`.
 
-    The values are the first 512 dims of the keys. The other arguments are those of `decode`.
+    The values are the first 512 dims of the keys, or 256 at width 320. `q` may be a pair
+    `(q_nope, q_pe)`. An fp8 cache is multiplied by `kv_scale`. The rest is as in `decode`.
     """
-    if cupy.is_array(q):
-        return cupy.call(mla_decode, q, locals())
+    if not isinstance(q, Tensor):
+        if cupy.is_array(_first_of(q)):
+            return cupy.call(mla_decode, _first_of(q), locals())
+        q = joined_query(q)
     arguments = (
         q, kv_cache, seq_lens, block_table, page_indptr, cu_seqlens_q, max_q_len, scale, causal,
-        out, return_lse, policy, num_splits, backend, plan,
+        kv_scale, out, return_lse, policy, num_splits, backend, plan,
     )  # fmt: skip
     return _run(_MLA, arguments, out, plan)
 
@@ -129,6 +142,7 @@ def sparse_decode(
     *,
     scale: float | None = None,
     sinks: Tensor | None = None,
+    kv_scale: float | Tensor | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
     policy: str | None = None,
@@ -138,11 +152,14 @@ def sparse_decode(
 ) -> Any:
     """Latent attention of `q [rows, H, D]` over the slots that `main` and `extra` list for a row.
 
-    Both lists share one softmax. The other arguments are those of `decode`.
+    Both lists share one softmax. fp8 caches of format "plain" are multiplied by `kv_scale`. The
+    other arguments are those of `decode`.
     """
     if cupy.is_array(q):
         return cupy.call(sparse_decode, q, locals())
-    arguments = (q, main, extra, scale, sinks, out, return_lse, policy, num_splits, backend, plan)
+    arguments = (
+        q, main, extra, scale, sinks, kv_scale, out, return_lse, policy, num_splits, backend, plan,
+    )  # fmt: skip
     return _run(_SPARSE, arguments + sparse_fields(main, extra), out, plan)
 
 
@@ -157,7 +174,7 @@ def merge_states(outs: Parts, lses: Parts) -> tuple[Tensor, Tensor]:
     Both may also be lists or tuples of the N parts. `lses` are natural logs. A part whose lse is
     -inf is ignored, whatever its out holds.
     """
-    first = outs[0] if isinstance(outs, tuple | list) and outs else outs
+    first = _first_of(outs)
     if cupy.is_array(first):
         return cupy.call(merge_states, first, {"outs": outs, "lses": lses})
     if is_compiling() or _in_dispatch_mode():

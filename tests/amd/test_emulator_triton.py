@@ -21,6 +21,9 @@ TRITON = Subject("triton", CPU, ({"policy": "tuned"}, {"policy": "per_token"}))
 NEED_THE_JIT = (
     "float8|fp8|long-sum|width|unaligned|plain-(h|d512)|tree-mask|-distance|rel-bias-float32"
 )
+NARROW = (
+    r"^(?!write).*/narrow/(.*every-(value|key)|v41-every|v41-fnuz|v41_fp4\+v41-h5|nvfp4-packed)"
+)
 MANY_HEADS = "-h(64|128)"  # only more blocks of the same kernel
 
 
@@ -45,6 +48,14 @@ def test_gate_case(emulate, no_jit, target, case):
     "case", gate_cases("triton", "/extreme/(?!.*(float8|tiny)).*-(g5|h5)$", 5500, needs_gpu=True)
 )
 def test_extreme_case(emulate, no_jit, unchecked, target, case):
+    driver = emulate(target)
+    case.run(TRITON)
+    assert driver.launched
+
+
+@every_target
+@pytest.mark.parametrize("case", gate_cases("triton", NARROW, 5500))
+def test_narrow_case(emulate, no_jit, target, case):
     driver = emulate(target)
     case.run(TRITON)
     assert driver.launched

@@ -7,10 +7,9 @@ import xsplit
 from xsplit._eager.latents import read_latents
 from xsplit._planning.kernels import split_variants
 from xsplit._spec import abi, cache_formats
-from xsplit._spec.cache_formats import E4M3FN, E8M0, CacheFormat, Element, Place, Scales
+from xsplit._spec.cache_formats import E4M3FN, E8M0, CacheFormat, Place, Scales
 from xsplit._spec.targets import TARGETS
 
-E2M1 = Element("float4_e2m1fn_x2", "kE2m1", 4, 6.0)
 NEW = CacheFormat("new", E4M3FN, ("sparse_decode",), Scales(E8M0, 32, Place.RECORD), 512)
 
 
@@ -20,9 +19,9 @@ NEW = CacheFormat("new", E4M3FN, ("sparse_decode",), Scales(E8M0, 32, Place.RECO
         (cache_formats.FORMATS["v4"], 0, (448, 448, 576, 584)),
         (cache_formats.FORMATS["v32"], 0, (512, 528, 656, 656)),
         (cache_formats.FORMATS["float8_e5m2"], 576, (576, 576, 576, 576)),
-        (NEW, 0, (512, 528, 528, 528)),
-        (CacheFormat("", E2M1, (), Scales(E4M3FN, 16, Place.RECORD), 512), 0, (256, 288, 288, 288)),
-        (CacheFormat("", E2M1, (), Scales(E4M3FN, 16, Place.OWN_TENSOR)), 128, (64, 64, 64, 72)),
+        (cache_formats.V41, 0, (512, 528, 528, 528)),
+        (cache_formats.V41_FP4, 0, (256, 288, 288, 288)),
+        (cache_formats.NVFP4, 128, (64, 64, 64, 72)),
     ],
 )
 def test_sizes(row, dims, sizes):

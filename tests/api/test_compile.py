@@ -6,7 +6,7 @@ from real_gpu import NATIVE
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import xsplit
-from xsplit._gate import Dense, Mla, Sparse, assert_close, assert_same_bits
+from xsplit._gate import Dense, Mla, Nvfp4, Sparse, assert_close, assert_same_bits
 from xsplit._gate.inputs import latent_cache
 
 pytestmark = pytest.mark.slow
@@ -25,6 +25,9 @@ EVERY_OPTION = {
     "numbers": Dense(LENS, q_len=3, causal=False, scales="numbers", table="none", value_dim=64),
     "mla": Mla(LENS, q_len=(1, 2, 0), causal=False, table="flat"),
     "v32": Sparse((70, 3), (9, 1), format="v32", lists="flat", fp8=("e4m3fnuz", "e4m3fn")),
+    "nvfp4": Nvfp4(LENS, value_dim=64, layout="packed", kv_dtype=torch.float4_e2m1fn_x2),
+    "fp8 mla": Mla(LENS, dim=320, kv_dtype=torch.float8_e4m3fn, scales="tensors"),
+    "v41": Sparse((70, 3), (9, 1), format="v41", extra_format="v41_fp4"),
 }
 
 
@@ -62,6 +65,29 @@ def test_one_graph_serves_every_batch(operator):
             assert_close(function(**call.arguments, return_lse=True), call.reference())
         assert [(entry.operator, entry.backend) for entry in calls] == [(operator, "torch")]
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_pair_of_queries_and_the_width_of_its_result(dynamic):
+    call = EVERY_OPTION["fp8 mla"].build(CPU)
+    step = torch.compile(
+        lambda arguments: xsplit.mla_decode(**arguments).unflatten(-1, (4, 64)),
+        fullgraph=True,
+        backend="aot_eager",
+        dynamic=dynamic,
+    )
+    got = step(call.changed(q=call["q"].split([256, 64], -1)).arguments)
+    assert torch.equal(got.flatten(-2), xsplit.mla_decode(**call.arguments))
+
+
+def test_an_nvfp4_write_is_seen_by_the_attention_after_it():
+    def step(arguments, k):
+        caches = {name: t for name, t in arguments.items() if name[:2] in ("k_", "v_")}
+        xsplit.write_kv(k=k, v=-k, slots=torch.tensor([16]), **caches)
+        return xsplit.decode(**arguments).unflatten(-1, (2, 64))
+
+    function = torch.compile(step, fullgraph=True, backend="aot_eager")
+    assert (function(Nvfp4((1,)).build(CPU).arguments, torch.full((1, 2, 128), 3.0)) == -3).all()
 
 
 @pytest.mark.parametrize("name", EVERY_OPTION)

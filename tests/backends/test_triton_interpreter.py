@@ -40,6 +40,12 @@ SECTIONS = {
         *(f"decode/exact/every-float8_{fp8}-byte" for fp8 in ("e4m3fn", "e4m3fnuz", "e5m2")),
         *("decode/random/unaligned-fp8", "decode/random/width-72-264"),
     ],
+    "narrow": [
+        *("decode/narrow/nvfp4-width-80-48", "mla_decode/narrow/every-float8_e4m3fnuz-byte"),
+        *("sparse_decode/narrow/v41_fp4-every-value", "sparse_decode/narrow/v41-every-e4m3fn-byte"),
+        *(f"write_kv/narrow/nvfp4-{name}" for name in ("rotary", "interleaved")),
+        *(f"write_latents/narrow/{name}" for name in ("v41", "v41_fp4")),
+    ],
     "latent": [
         *("mla_decode/random/float16-h3", "mla_decode/exact/page-tail"),
         *(f"sparse_decode/exact/skipped-indices-{name}-h8" for name in ("v4", "v32", "plain")),

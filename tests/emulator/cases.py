@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from xsplit._gate import Dense, Mla, Sparse, Subject, all_cases, assert_close
+from xsplit._gate import Dense, Mla, Nvfp4, Sparse, Subject, all_cases, assert_close
 from xsplit._runtime import wheels
 from xsplit._spec.targets import NAMED_DEVICES, TARGETS
 from xsplit._spec.variants import variants
@@ -41,16 +41,20 @@ def spec_for(variant, lens):
     """Random inputs that `variant` serves, with a few of its rows to spare."""
     key, heads = variant.serves[-1], variant.rows - 3
     dtype = getattr(torch, key.dtype)
+    if key.cache == "nvfp4":
+        return Nvfp4(lens, 2 * heads, 2, key.head_dim, dtype=dtype, layout="packed")
     if key.operator == "decode":
         kv_dtype = getattr(torch, key.cache)
-        spec = Dense(lens, 2 * heads, 2, key.head_dim, dtype=dtype, kv_dtype=kv_dtype)
+        spec = Dense(
+            lens, 2 * heads, 2, key.head_dim, key.value_dim, dtype=dtype, kv_dtype=kv_dtype
+        )
         if variant.defines.get("biased"):
             return replace(spec, bias_extent=300, alibi=True)
         if variant.defines.get("tree"):
             return replace(spec, q_heads=2 * (heads // 4), q_len=4, tree=True)
         return spec
     if key.operator == "mla_decode":
-        return Mla(lens, heads, dtype=dtype)
+        return Mla(lens, heads, dtype=dtype, kv_dtype=getattr(torch, key.cache))
     format = "plain" if key.cache == key.dtype else key.cache
     return Sparse(lens, tuple(n // 3 for n in lens), heads, format, key.head_dim, skipped=0.1)
 

@@ -7,7 +7,7 @@ import torch
 from real_gpu import NATIVE
 
 import xsplit
-from xsplit._gate import Dense, Mla, Sparse, assert_close, assert_same_bits
+from xsplit._gate import Dense, Mla, Nvfp4, Sparse, assert_close, assert_same_bits
 
 LENS = (900, 0, 70)
 
@@ -60,8 +60,9 @@ def test_importing_xsplit_imports_no_host_library():
         Dense(LENS, layout="packed"),
         Mla(LENS, dtype=torch.float16),
         Sparse((200, 3), (9, 30), sinks=True),
+        Nvfp4(LENS, layout="packed"),
     ],
-    ids=["tree", "fp8 tensors beside arrays", "bfloat16", "mla", "sparse"],
+    ids=["tree", "fp8 tensors beside arrays", "bfloat16", "mla", "sparse", "nvfp4"],
 )
 def test_arrays_give_the_bits_of_tensors(cupy, gpu, spec):
     call, operator = spec.build(gpu), getattr(xsplit, spec.operator)
@@ -130,3 +131,11 @@ def test_a_reversed_array_is_refused_by_name(cupy, gpu):
     arrays = as_arrays(cupy, Dense(LENS, dtype=torch.float16).build(gpu).arguments)
     with pytest.raises(xsplit.ArgumentError, match="k_cache"):
         xsplit.decode(**arrays | {"k_cache": arrays["k_cache"][::-1]})
+
+
+@pytest.mark.gpu
+def test_a_pair_of_arrays_is_a_query(cupy, gpu):
+    call = Mla(LENS, dtype=torch.float16).build(gpu)
+    arrays = as_arrays(cupy, call.arguments)
+    arrays["q"] = arrays["q"][..., :512], arrays["q"][..., 512:]
+    assert torch.equal(as_tensor(xsplit.mla_decode(**arrays)), xsplit.mla_decode(**call.arguments))

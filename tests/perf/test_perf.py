@@ -95,6 +95,21 @@ def baseline(perf, tmp_path):
     return reports.read(tmp_path / "results" / "survey-card.json", "survey")
 
 
+def test_narrow_caches_are_timed_without_rivals(perf, monkeypatch, tmp_path):
+    shapes = {
+        "nvfp4": xsplit.GqaShape(4, 2, 64, torch.bfloat16, torch.uint8, 32),
+        "mla": xsplit.MlaShape(4, torch.bfloat16, torch.float8_e4m3fn),
+        "v41_fp4": xsplit.SparseShape(4, "v41_fp4"),
+    }
+    monkeypatch.setattr(
+        suite, "SUITE", [Case(name, shape, (70,)) for name, shape in shapes.items()]
+    )
+    assert perf("survey") == 0
+    cases = reports.read(tmp_path / "survey-card.json", "survey")["cases"]
+    assert [case["bytes"] // 70 for case in cases.values()] == [108, 576, 288]
+    assert all(len(case["results"]) == 3 for case in cases.values())
+
+
 def test_a_survey_says_when_it_has_no_baseline(perf, tmp_path, capsys):
     assert perf("--only qwen3") == 0
     assert "Card has no baseline" in capsys.readouterr().out

@@ -12,15 +12,24 @@ from .._planning.explain import Explanation, explain
 from .._planning.policies import POLICIES
 from .._problem.checks.scalars import MAX_KEYS, MAX_ROWS, integer
 from .._problem.shapes import GqaShape, MlaShape, Shape, SparseShape
-from .._spec.formats import FP8_DTYPES, HALF_DTYPES, SPARSE_FORMATS, dtype_name
+from .._spec.formats import (
+    FP8_DTYPES,
+    HALF_DTYPES,
+    LATENT_KEY_DIM,
+    NVFP4_DTYPES,
+    SPARSE_FORMATS,
+    dtype_name,
+)
 from .._spec.targets import NAMED_DEVICES, DeviceFacts
 from .text import size, table
 
 _HALVES = [dtype_name(dtype) for dtype in HALF_DTYPES]
+_KV_DTYPES = {dtype_name(dtype): dtype for dtype in (*HALF_DTYPES, *FP8_DTYPES)}
+_KV_DTYPES["nvfp4"] = NVFP4_DTYPES[0]
 _FLAGS_OF = {
     "decode": {"kv_heads", "head_dim", "dtype", "kv_dtype", "q_len", "window"},
-    "mla": {"dtype", "q_len"},
-    "sparse": {"format", "head_dim", "extra"},
+    "mla": {"dtype", "kv_dtype", "head_dim", "q_len"},
+    "sparse": {"format", "kv_dtype", "head_dim", "extra"},
 }
 _MOST_LINES = 12
 
@@ -32,9 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--operator", choices=_FLAGS_OF, default="decode")
     add("--heads", type=int, default=32, help="query heads (default: 32)")
     add("--kv-heads", type=int, help="decode (default: 8)")
-    add("--head-dim", type=int, help="decode (default: 128), or sparse on a plain cache")
+    add("--head-dim", type=int, help="decode (default: 128), mla (576), or plain sparse")
     add("--dtype", choices=_HALVES, help="of q (default: bfloat16)")
-    add("--kv-dtype", choices=_HALVES + [dtype_name(d) for d in FP8_DTYPES], help="decode")
+    add("--kv-dtype", choices=_KV_DTYPES, help="of the cache (default: that of q)")
     add("--q-len", type=int, help="queries a request (default: 1)")
     add("--window", type=int, help="decode")
     add("--format", choices=SPARSE_FORMATS, help="sparse (default: v4)")
@@ -72,13 +81,14 @@ def _shape(args: argparse.Namespace) -> Shape:
         if getattr(args, flag) is not None:
             raise ArgumentError(f"--{flag.replace('_', '-')} does not apply to {args.operator}")
     dtype = getattr(torch, args.dtype or "bfloat16")
+    kv_dtype = _KV_DTYPES.get(args.kv_dtype)
     if args.operator == "mla":
-        return MlaShape(args.heads, dtype)
+        width = LATENT_KEY_DIM if args.head_dim is None else args.head_dim
+        return MlaShape(args.heads, dtype, kv_dtype, width)
     if args.operator == "sparse":
-        return SparseShape(args.heads, args.format or "v4", args.head_dim)
+        return SparseShape(args.heads, args.format or "v4", args.head_dim, kv_dtype)
     kv_heads = 8 if args.kv_heads is None else args.kv_heads
     head_dim = 128 if args.head_dim is None else args.head_dim
-    kv_dtype = args.kv_dtype and getattr(torch, args.kv_dtype)
     return GqaShape(args.heads, kv_heads, head_dim, dtype, kv_dtype)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._planning.schedule import Extent, dense_extent
 from .._problem.problem import Operands, Problem
 from .._problem.shapes import SparseShape
+from . import nvfp4
 from .latents import read_latents
 
 
@@ -68,17 +69,17 @@ class Batch:
         for b, (main, extra) in enumerate(zip(self._main, self._extra, strict=True)):
             yield Request(b, range(b, b + 1), Extent(0, len(main), len(extra)))
 
-    def _latents(self, cache: Tensor, slots: Tensor, fp8: str) -> Tensor:
+    def _latents(self, cache: Tensor, slots: Tensor, fp8: str, format: str | None = None) -> Tensor:
         assert isinstance(self.problem.shape, SparseShape)
         slots = slots[(slots >= 0) & (slots < cache.shape[:2].numel())].long()
-        return read_latents(cache, slots, self.problem.shape.format, fp8, self.dtype)
+        return read_latents(cache, slots, format or self.problem.shape.format, fp8, self.dtype)
 
     def _sparse_keys(self, row: int, main: range, extra: range) -> Tensor:
         problem, given = self.problem, self.given
         parts = [self._latents(given.k, self._main[row][main.start : main.stop], problem.main_fp8)]
         if given.extra is not None:
             slots = self._extra[row][extra.start : extra.stop]
-            parts.append(self._latents(given.extra, slots, problem.extra_fp8))
+            parts.append(self._latents(given.extra, slots, problem.extra_fp8, problem.extra_format))
         return torch.cat(parts)[:, None]
 
     def _pages(self, request: int, positions: Tensor) -> Tensor:
@@ -95,11 +96,16 @@ class Batch:
             pages = pages.where((entries >= 0) & (entries < len(given.block_table)), -1)
         return pages.where(pages < len(given.k), -1)
 
-    def _cached(self, cache: Tensor, pages: Tensor, positions: Tensor) -> Tensor:
+    def _cached(
+        self, cache: Tensor, block_scales: Tensor | None, pages: Tensor, positions: Tensor
+    ) -> Tensor:
         """`[keys, Hkv, width]`."""
         # As bytes, because torch cannot index every fp8 dtype on every device.
         raw = cache.view(torch.uint8) if cache.itemsize == 1 else cache
-        rows = raw[pages, positions % max(1, cache.size(1))].view(cache.dtype)
+        where = pages, positions % max(1, cache.size(1))
+        if block_scales is not None:
+            return nvfp4.widened(raw[where], block_scales.view(torch.uint8)[where], self.dtype)
+        rows = raw[where].view(cache.dtype)
         return (rows if cache.dim() == 4 else rows[:, None]).to(self.dtype)
 
     def _distances(self, request: Request, tokens: range, positions: Tensor) -> Tensor:
@@ -153,11 +159,11 @@ class Batch:
         pages = self._pages(request.index, positions)
         seen = visible.any(0) & (pages >= 0)
         pages, positions, visible = pages[seen], positions[seen], visible[:, seen]
-        keys = self._cached(self.given.k, pages, positions)
+        keys = self._cached(self.given.k, self.given.k_block_scales, pages, positions)
         if self.given.v is None:
             values = keys[..., :value_dim]
         else:
-            values = self._cached(self.given.v, pages, positions)
+            values = self._cached(self.given.v, self.given.v_block_scales, pages, positions)
         distances = self._distances(request, tokens, positions)
         logits = self._biased(self._scores(tokens, keys), tokens, distances)
         return logits.masked_fill(~visible[:, None], -math.inf), values

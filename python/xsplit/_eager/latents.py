@@ -7,10 +7,20 @@ from torch import Tensor
 
 from .._problem.sparse_kv import SparseKV as SparseKV
 from .._problem.writes import LatentWrite, checked_latent_write
-from .._spec.cache_formats import E4M3_FLAVOURS, E4M3FN, E8M0, PACKED, CacheFormat, Element, Scales
+from .._spec.cache_formats import (
+    E2M1,
+    E4M3_FLAVOURS,
+    E4M3FN,
+    E8M0,
+    PACKED,
+    CacheFormat,
+    Element,
+    Scales,
+)
 from .._spec.formats import dtype_of
 from .._spec.variants.triton_small import SMALLEST_AMAX
-from .writes import rounded, scaled, scatter
+from . import nvfp4
+from .writes import indexable, rounded, scaled, scatter
 
 _EXPONENT_BIAS = 127
 
@@ -44,12 +54,14 @@ def read_latents(cache: Tensor, slots: Tensor, format: str, fp8: str, dtype: tor
     """The values `[len(slots), D]` of valid slots."""
     where = (slots // cache.size(1), slots % cache.size(1))
     if format == "plain":
-        return cache[where].to(dtype)
+        return indexable(cache)[where].view(cache.dtype).to(dtype)
     packed = PACKED[format]
     if not len(slots):
         return cache.new_empty((0, packed.head_dim), dtype=dtype)
     element, scaling = _encoding(packed, fp8)
     codes, scales, tail = (plane[where].contiguous() for plane in _planes(cache, packed))
+    if element == E2M1:
+        return nvfp4.widened(codes, scales, dtype)
     if scaling.element == E8M0:
         factors = torch.exp2(scales.double() - _EXPONENT_BIAS).to(dtype)
     else:
@@ -61,6 +73,9 @@ def read_latents(cache: Tensor, slots: Tensor, format: str, fp8: str, dtype: tor
 
 def _quantise(values: Tensor, format: CacheFormat, fp8: str, power_of_two: bool) -> _Planes:
     (element, scaling), coded_dims = _encoding(format, fp8), format.record().coded_dims
+    if element == E2M1:
+        codes, scales = nvfp4.quantised(values)
+        return _Planes(codes, scales, codes[:, :0])
     groups = values[:, :coded_dims].float().unflatten(1, (-1, scaling.group_dims))
     amax = groups.abs().amax(-1).clamp(min=SMALLEST_AMAX)
     # By a tensor: torch's GPU kernels turn division by a number into an inexact product.

@@ -4,7 +4,11 @@ import torch
 from torch import Tensor
 
 from .._problem.writes import KvWrite, Scale
-from .._spec.formats import FP8_DTYPES
+from .._spec.cache_formats import E2M1, E4M3FN
+from .._spec.formats import FP8_DTYPES, NVFP4_DTYPES
+from . import nvfp4
+
+_MOST_NVFP4 = E2M1.largest * E4M3FN.largest
 
 
 def indexable(values: Tensor) -> Tensor:
@@ -40,18 +44,24 @@ def rotated(values: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tens
     return result
 
 
+def _divisor(values: Tensor, scale: float | Tensor) -> Tensor:
+    """A tensor: torch's GPU kernels turn division by a number into an inexact product."""
+    if not isinstance(scale, Tensor):
+        scale = values.new_full([], float(scale), dtype=torch.float32)
+    return scale.view(-1, 1)
+
+
 def scaled(values: Tensor, scale: Scale, precision: torch.dtype = torch.float32) -> Tensor:
     """`values [..., H, D]`, divided by one scale or by each head's."""
     if scale is None:
         return values
-    # By a tensor: torch's GPU kernels turn division by a number into an inexact product.
-    if not isinstance(scale, Tensor):
-        scale = values.new_full([], float(scale), dtype=torch.float32)
-    return values.to(precision) / scale.view(-1, 1).to(precision)
+    return values.to(precision) / _divisor(values, scale).to(precision)
 
 
 def saturated(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Within the range of an fp8 `dtype`, beyond which torch's cast may give NaN or infinity."""
+    """Within the range of a narrow `dtype`, beyond which torch's cast may give NaN or infinity."""
+    if dtype in NVFP4_DTYPES:
+        return values.clamp(-_MOST_NVFP4, _MOST_NVFP4)
     if dtype not in FP8_DTYPES:
         return values
     return values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
@@ -72,10 +82,19 @@ def unrounded(write: KvWrite, precision: torch.dtype) -> tuple[Tensor, Tensor, T
     return scaled(k, write.k_scale, precision), scaled(write.v, write.v_scale, precision), q
 
 
+def _nvfp4_rows(values: Tensor, scale: Scale) -> tuple[Tensor, Tensor]:
+    return nvfp4.quantised(values, None if scale is None else _divisor(values, scale))
+
+
 @torch.no_grad()
 def write_kv(write: KvWrite) -> None:
-    k, v, q = unrounded(write, torch.float32)
-    dtype = write.k_cache.dtype
-    scatter((write.k_cache, write.v_cache), (rounded(k, dtype), rounded(v, dtype)), write.slots)
+    if write.k_block_scales is not None and write.v_block_scales is not None:
+        k, v, q = unrounded(write._replace(k_scale=None, v_scale=None), torch.float32)
+        planes = write.k_cache, write.k_block_scales, write.v_cache, write.v_block_scales
+        scatter(planes, _nvfp4_rows(k, write.k_scale) + _nvfp4_rows(v, write.v_scale), write.slots)
+    else:
+        k, v, q = unrounded(write, torch.float32)
+        dtype = write.k_cache.dtype
+        scatter((write.k_cache, write.v_cache), (rounded(k, dtype), rounded(v, dtype)), write.slots)
     if write.q is not None and q is not None:
         write.q.copy_(q)

@@ -8,12 +8,14 @@ from . import (
     graphs,
     invariance,
     large,
+    narrow,
+    narrow_writes,
     random_cases,
     states,
     writes,
 )
 from .compare import GateFailure, assert_close, assert_same_bits
-from .inputs import Call, Dense, Mla, Sparse
+from .inputs import Call, Dense, Mla, Nvfp4, Sparse
 from .subject import Case, Subject
 
 __all__ = [
@@ -22,6 +24,7 @@ __all__ = [
     "Dense",
     "GateFailure",
     "Mla",
+    "Nvfp4",
     "Sparse",
     "Subject",
     "all_cases",
@@ -36,6 +39,8 @@ def all_cases() -> list[Case]:
         exact_sparse,
         extremes,
         random_cases,
+        narrow,
+        narrow_writes,
         batches,
         large,
         invariance,

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .._eager.latents import SparseKV, write_latents
-from .._spec.formats import LATENT_FP8, PACKED_FORMATS, SPARSE_FORMATS
+from .._spec.formats import LATENT_FP8, PACKED_FORMATS
 from .compare import assert_value, require
 from .exact_dense import expect, moved_far
 from .inputs import Call, Sparse, latent_cache
 from .subject import Case, Cases, Outcome, Subject
 
 _HEADS = (8, 64)  # on both sides of where backends change kernels
+_PACKED = ("v4", "v32")  # narrow.py has the others
 
 
 def _numbered(subject: Subject, format: str, page: int = 8, fp8: str = "e4m3fn") -> Tensor:
@@ -96,10 +97,10 @@ def cases() -> Cases:
         def case(name: str, run: partial[None], size: int, heads: int = heads) -> Case:
             return Case(f"sparse_decode/exact/{name}-h{heads}", run, size)
 
-        for format in SPARSE_FORMATS:
+        for format in (*_PACKED, "plain"):
             yield case(f"skipped-indices-{format}", partial(_skipped_indices, format, heads), 16)
             yield case(f"far-slot-{format}", partial(_far_slot, format, heads), 2)
-        for format in PACKED_FORMATS:
+        for format in _PACKED:
             yield case(f"two-caches-{format}", partial(_two_caches, format, heads), 4)
             for fp8 in LATENT_FP8:
                 # Its rows are many, though each has one key.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from .._eager import nvfp4
 from .._eager.latents import SparseKV, write_latents
 from .._planning.rules import ceil_div
 from .._planning.schedule import dense_extent
@@ -275,17 +276,59 @@ class Mla(Dense):
         arguments = super().build(device).arguments
         del arguments["v_cache"]
         arguments["kv_cache"] = arguments.pop("k_cache")[:, :, 0]
+        if self.scales:
+            del arguments["v_scale"]
+            arguments["kv_scale"] = arguments.pop("k_scale")
         return Call("mla_decode", arguments)
 
 
+@dataclass(frozen=True)
+class Nvfp4(Dense):
+    """A call of `decode` on NVFP4. Layout "packed" is vLLM's page of four head-major planes."""
+
+    kv_dtype: torch.dtype | None = torch.uint8
+
+    def _laid_out(self, planes: tuple[Tensor, ...]) -> list[Tensor]:
+        if self.layout == "plain":
+            return [*planes]
+        if self.layout.startswith("unaligned"):
+            skewed = (1, 3) if self.layout == "unaligned-scales" else range(4)
+            pad = torch.nn.functional.pad
+            return [pad(t, (1, 0))[..., 1:] if i in skewed else t for i, t in enumerate(planes)]
+        heads = [plane.transpose(1, 2).contiguous() for plane in planes]
+        if self.layout == "packed":
+            pages = torch.cat([plane.flatten(1) for plane in heads], 1)
+            parts = pages.split([plane.shape[1:].numel() for plane in heads], 1)
+            heads = [part.view(plane.shape) for part, plane in zip(parts, heads, strict=True)]
+        return [plane.transpose(1, 2) for plane in heads]
+
+    def build(self, device: torch.device) -> Call:
+        call = Dense.build(replace(self, kv_dtype=torch.float32, layout="plain"), device)
+        planes = nvfp4.quantised(call["k_cache"]) + nvfp4.quantised(call["v_cache"])
+        k, k_scales, v, v_scales = self._laid_out(planes)
+        assert self.kv_dtype is not None
+        return call.changed(
+            k_cache=k.view(self.kv_dtype),
+            v_cache=v.view(self.kv_dtype),
+            k_block_scales=k_scales.view(torch.float8_e4m3fn),
+            v_block_scales=v_scales.view(torch.float8_e4m3fn),
+        )
+
+
 def latent_cache(
-    format: str, pages: int, page: int, dim: int, device: torch.device, padded: bool = True
+    format: str,
+    pages: int,
+    page: int,
+    dim: int,
+    device: torch.device,
+    padded: bool = True,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
     """A cache whose every slot reads as NaN. Engines pad "v4" pages to a multiple of 576 bytes."""
     if format == "plain":
-        return _nans((pages, page, dim + (not padded)), torch.bfloat16, device)[..., :dim]
+        return _nans((pages, page, dim + (not padded)), dtype, device)[..., :dim]
     used = page * PACKED_FORMATS[format].token_bytes
-    stride = ceil_div(used, 576) * 576 if padded else used + (format == "v32")
+    stride = ceil_div(used, 576) * 576 if padded else used + (format != "v4")
     room = torch.full((pages, stride), 0xFF, dtype=torch.uint8, device=device)
     return room[:, :used].unflatten(1, (page, -1))
 
@@ -299,6 +342,10 @@ class Sparse:
     heads: int = 16
     format: str = "v4"
     plain_dim: int = 512
+    plain_dtype: torch.dtype = torch.bfloat16
+    extra_format: str | None = None
+    kv_scale: float | None = None
+    scale_on_device: bool = False
     lists: str = "lengths"  # "lengths", "flat", or "padded" with -1
     spare_width: int = 0
     pages: tuple[int, int] = (64, 2)
@@ -326,8 +373,9 @@ class Sparse:
 
     def _part(self, part: int, counts: tuple[int, ...], device: torch.device) -> SparseKV:
         page, fp8 = self.pages[part], self.fp8[part]
+        format = (part and self.extra_format) or self.format
         pages = ceil_div(sum(counts) + 1, page)
-        cache = latent_cache(self.format, pages, page, self.dim, device, self.aligned)
+        cache = latent_cache(format, pages, page, self.dim, device, self.aligned, self.plain_dtype)
         slots = torch.randperm(sum(counts), generator=_generator(_HOST, part)) + 1
         values, rows = [], []
         # The last would wrap to a valid slot if it were cut to 32 bits.
@@ -343,7 +391,7 @@ class Sparse:
                 skip = torch.rand(len(own), generator=self._random(row, part, _HOST)) < self.skipped
                 own = own.where(~skip, torch.tensor(invalid)[own % len(invalid)])
             rows.append(own)
-        write_latents(cache, torch.cat(values), slots.to(device), format=self.format, fp8=fp8)
+        write_latents(cache, torch.cat(values), slots.to(device), format=format, fp8=fp8)
         bounds = {}
         if self.lists == "flat":
             indices, bounds["indptr"] = torch.cat(rows), [0, *accumulate(counts)]
@@ -358,7 +406,7 @@ class Sparse:
             k: torch.tensor(v, dtype=self.index_dtype, device=device) for k, v in bounds.items()
         }
         return SparseKV(
-            cache, indices.to(device, self.index_dtype), format=self.format, fp8=fp8, **tensors
+            cache, indices.to(device, self.index_dtype), format=format, fp8=fp8, **tensors
         )
 
     def build(self, device: torch.device) -> Call:
@@ -371,6 +419,9 @@ class Sparse:
             arguments["sinks"] = (
                 3 + _filled(None, shape, _generator(device, 1))[0, :, 0].contiguous()
             )
+        if self.kv_scale is not None:
+            on_device = torch.tensor([self.kv_scale], device=device)
+            arguments["kv_scale"] = on_device if self.scale_on_device else self.kv_scale
         return Call("sparse_decode", arguments)
 
 

@@ -53,7 +53,7 @@ def _tokens(outcome: Outcome, tokens: slice) -> Pair:
     return outcome.out.flatten(0, -3)[tokens], outcome.lse.flatten(0, -2)[tokens]
 
 
-def _batch_mates(spec: Spec, policy: str, subject: Subject) -> float:
+def batch_mates(spec: Spec, policy: str, subject: Subject) -> float:
     call = replace(spec, seeds=(_OWN_SEED,)).build(subject.device)
     alone = subject.run(call, policy=policy)
     _require_split(alone)
@@ -107,7 +107,7 @@ def _single_step(call: Call, query: int) -> Call:
     )
 
 
-def _drafts_equal_steps(spec: Dense, subject: Subject) -> float:
+def drafts_equal_steps(spec: Dense, subject: Subject) -> float:
     call = spec.build(subject.device)
     verified = subject.run(call, policy="per_token")
     _require_split(verified, -1)
@@ -132,7 +132,7 @@ def _long_query_cases() -> Cases:
             detail = f"{policy}-beside-a-chunk-{name}-q{q_len}"
             yield Case(f"{base.operator}/invariance/{detail}", run, 150 * base.size)
     for name, base in requests.items():
-        run = partial(_drafts_equal_steps, replace(base, q_len=100))
+        run = partial(drafts_equal_steps, replace(base, q_len=100))
         yield Case(f"{base.operator}/invariance/100-drafts-{name}", run, 100 * base.size)
 
 
@@ -150,7 +150,7 @@ def cases() -> Cases:
     }
     for policy in ("pin", "per_token"):
         for name, spec in requests.items():
-            run = partial(_batch_mates, spec, policy)
+            run = partial(batch_mates, spec, policy)
             yield Case(f"{spec.operator}/invariance/{policy}-{name}", run, 30000 + spec.size)
         for heads in (8, 64):
             short = Sparse((40,), (20,), heads, lists="padded", sinks=True)
@@ -168,5 +168,5 @@ def cases() -> Cases:
         "h64": Mla(lens, 64, q_len=4),
     }
     for name, dense in drafts.items():
-        run_steps = partial(_drafts_equal_steps, dense)
+        run_steps = partial(drafts_equal_steps, dense)
         yield Case(f"{dense.operator}/invariance/drafts-{name}", run_steps, 4 * dense.size)

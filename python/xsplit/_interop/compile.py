@@ -20,7 +20,7 @@ from .._problem.checks.scalars import boolean
 from .._problem.problem import Operands
 from .._runtime import trace
 from .._runtime.call import COMMON, Result, prepare
-from .._spec.formats import LATENT_VALUE_DIM
+from .._spec.formats import LATENT_VALUE_DIM, MLA_VALUE_DIMS, NVFP4_DTYPES
 
 _SCHEMA_TYPES = {int: "SymInt?", float: "float?", bool: "bool", str: "str?"}
 _COUNT, _CONFIG, _TABLE = range(3)
@@ -90,8 +90,18 @@ def _launch_into(binding: Binding, *arguments: Any) -> Tensor:
     return _launch(binding, *arguments)[1]
 
 
+def _value_dim(q: Tensor, v: Tensor | None) -> int:
+    if v is not None:
+        return 2 * v.size(-1) if v.dtype in NVFP4_DTYPES else v.size(-1)
+    # By comparison, since a size that is a symbol has no hash.
+    for key_dim, value_dim in MLA_VALUE_DIMS.items():
+        if q.size(-1) == key_dim:
+            return value_dim
+    return LATENT_VALUE_DIM
+
+
 def _empty_out(q: Tensor, v: Tensor | None) -> Tensor:
-    return q.new_empty((*q.shape[:-1], LATENT_VALUE_DIM if v is None else v.size(-1)))
+    return q.new_empty((*q.shape[:-1], _value_dim(q, v)))
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:

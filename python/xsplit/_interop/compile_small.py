@@ -46,7 +46,8 @@ define(
     "write_kv",
     "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor slots, "
     "Tensor? k_scales, float? k_scale, Tensor? v_scales, float? v_scale, "
-    "Tensor? cos_sin, bool interleaved, Tensor? positions, Tensor(c!)? q) -> ()",
+    "Tensor? cos_sin, bool interleaved, Tensor? positions, Tensor(c!)? q, "
+    "Tensor(d!)? k_block_scales, Tensor(e!)? v_block_scales) -> ()",
     _write_kv,
     lambda *arguments: None,
 )
@@ -69,9 +70,7 @@ def write_kv(write: KvWrite) -> None:
     scales = (*_apart("k_scale", write.k_scale), *_apart("v_scale", write.v_scale))
     interleaved = boolean("rotary.interleaved", write.interleaved)
     with torch.no_grad():
-        torch.ops.xsplit.write_kv(
-            *write[:5], *scales, write.cos_sin, interleaved, write.positions, write.q
-        )
+        torch.ops.xsplit.write_kv(*write[:5], *scales, write.cos_sin, interleaved, *write[9:])
 
 
 def write_latents(write: LatentWrite) -> None:

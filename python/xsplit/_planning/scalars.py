@@ -12,9 +12,9 @@ from torch import Tensor
 from .._problem.checks.scalars import MAX_KEYS
 from .._problem.checks.tensors import ALIGNMENT, row_strides
 from .._problem.problem import Operands, Problem
-from .._problem.shapes import Shape, group_size
+from .._problem.shapes import Shape, SparseShape, group_size
 from .._spec import abi
-from .._spec.cache_formats import FORMATS
+from .._spec.cache_formats import FORMATS, V41_FP4
 from .._spec.operators import kernel_settings
 from .layout import Layout, Route
 from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
@@ -31,6 +31,10 @@ _NUMBERS = kernel_settings(int) + kernel_settings(float)
 _AXES = ("batch", "token", "head")
 _ROWS = {name: [f"{name}_{axis}_stride" for axis in _AXES] for name in ("q", "out", "bias")}
 _LISTS = {name: [f"{name}_stride", f"{name}_width"] for name in ("table", "main", "extra")}
+_SCALES = {
+    name: [f"{name}_{axis}_stride" for axis in ("page", "token", "head")]
+    for name in abi.BLOCK_SCALES
+}
 _MASK = ["mask_batch_stride", "mask_row_stride"]
 
 Fields = dict[str, Any]
@@ -69,7 +73,8 @@ def _layer_fields(
     pages_only = FORMATS[shape.cache].scales_end_page
     steps = [n for name, n in strides.items() if not pages_only or name.endswith("page_stride")]
     fields = {
-        **dict.fromkeys(chain(*_ROWS.values(), *_LISTS.values(), _MASK), 0),  # for absent tensors
+        # For absent tensors.
+        **dict.fromkeys(chain(*_ROWS.values(), *_LISTS.values(), *_SCALES.values(), _MASK), 0),
         **strides,
         **_paging("", k),
         **_paging("extra_", extra),
@@ -97,6 +102,15 @@ def _add_list(fields: Fields, prefix: str, tensor: Tensor | None) -> None:
         fields[width] = tensor.shape[-1]
 
 
+def _add_block_scales(fields: Fields, operands: Operands) -> None:
+    for name, stride_names in _SCALES.items():
+        scales = getattr(operands, name)
+        strides = row_strides(scales.shape, scales.stride())
+        fields.update(zip(stride_names, strides, strict=True))
+        if gcd(scales.data_ptr(), *strides) % gcd(ALIGNMENT, scales.shape[-1]):
+            fields["flags"] |= _BITS["unaligned"]
+
+
 def _flags(problem: Problem, operands: Operands, cache_step: int) -> int:
     borders = cache_step * operands.k.itemsize
     for cache in (operands.k, operands.v, operands.extra):
@@ -106,6 +120,10 @@ def _flags(problem: Problem, operands: Operands, cache_step: int) -> int:
     flags |= _BITS["q_bfloat16"] * (problem.shape.dtype == torch.bfloat16)
     flags |= _BITS["main_fnuz"] * (problem.main_fp8 == "e4m3fnuz")
     flags |= _BITS["extra_fnuz"] * (problem.extra_fp8 == "e4m3fnuz")
+    if isinstance(problem.shape, SparseShape):
+        main = problem.shape.format
+        flags |= _BITS["main_fp4"] * (main == V41_FP4.name)
+        flags |= _BITS["extra_fp4"] * ((problem.extra_format or main) == V41_FP4.name)
     for name in _SWITCHES:
         flags |= _BITS[name] * getattr(problem, name)
     for place, dtype, bit in _DTYPE_FLAGS:
@@ -190,6 +208,8 @@ def call_fields(problem: Problem, layout: Layout, operands: Operands, out: Tenso
     _add_list(fields, "table", operands.block_table)
     _add_list(fields, "main", operands.main_indices)
     _add_list(fields, "extra", operands.extra_indices)
+    if operands.k_block_scales is not None:
+        _add_block_scales(fields, operands)
     if (mask := operands.draft_mask) is not None:
         fields.update(zip(_MASK, row_strides(mask.shape, mask.stride()), strict=True))
     return fields

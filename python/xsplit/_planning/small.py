@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._problem.writes import Append, KvWrite, LatentWrite, Scale
-from .._spec.cache_formats import E4M3_FLAVOURS, E4M3FN, E8M0, FLOAT32, PACKED
-from .._spec.formats import dtype_of
+from .._spec.cache_formats import E2M1, E4M3_FLAVOURS, E4M3FN, E8M0, FLOAT32, PACKED
+from .._spec.formats import NVFP4_DTYPES, dtype_of
 from .._spec.variants import triton_small as spec
 from .._spec.variants.triton_small import SmallKernel
 
@@ -69,35 +69,46 @@ def _part(source: Tensor, target: Tensor, scale: Scale = None, **more: Any) -> d
         "heads": source.size(-2),
         "width": source.size(-1),
         "source_kind": KIND_OF[source.dtype],
-        "target_kind": KIND_OF[target.dtype],
+        "target_kind": 0 if target.dtype in NVFP4_DTYPES else KIND_OF[target.dtype],
         "scale_stride": FLOAT32.bits // 8 * by_head,
         **_scale_fields(scale),
         **more,
     }
 
 
+def _plain_kernel(
+    lists: dict[str, list[Any]], rotary_kind: int | None, ragged: bool
+) -> SmallKernel:
+    kinds = {*lists["source_kind"], *lists["target_kind"], rotary_kind} - {None}
+    general = ragged or any(lists["scaled"]) or max(lists["width"]) > 2 * spec.KV_PAIRS
+    if general or len(kinds) > 1:
+        return spec.WRITE_KV
+    return spec.SIMPLE_WRITE_KV.get(lists["source_kind"][0], spec.WRITE_KV)
+
+
 def _kv_launch(
-    call: KvWrite | Append, parts: list[dict[str, Any]], pointers: str, batch: int, **scalars: Any
+    cache: Tensor,
+    parts: list[dict[str, Any]],
+    pointers: str,
+    new_lengths: int = 0,
+    ragged: bool = False,
+    kernel: SmallKernel | None = None,
+    **scalars: Any,
 ) -> SmallLaunch | None:
-    """`batch` is how many new lengths to write, for which the grid gets a last row."""
-    blocks, tokens = 0, max(batch, *(part["tokens"] for part in parts))
+    """`new_lengths` is how many to write, for which the grid gets a last row."""
+    blocks, tokens = 0, max(new_lengths, *(part["tokens"] for part in parts))
     for part in parts:
         part["first_block"] = blocks
         blocks += _blocks(part["heads"], spec.KV_HEADS) * _blocks(part["width"], 2 * spec.KV_PAIRS)
     lists = {name: [part.get(name, 0) for part in parts] for part in parts for name in part}
     lists["first_block"] += [blocks] * (3 - len(parts))
-    pages, page_size = call.k_cache.shape[:2]
+    pages, page_size = cache.shape[:2]
     if pages * page_size > _INT32_LIMIT or tokens >= _GRID_LIMITS[0]:
         return None
-    scalars |= {"pages": pages, "page_size": page_size, "interleaved": call.interleaved}
-    scalars["batch"] = len(call.lengths) if isinstance(call, Append) else 0
-    kinds = {*lists["source_kind"], *lists["target_kind"]}
-    kinds.add(scalars.get("rotary_kind", min(kinds)))
-    ragged = isinstance(call, Append) and (call.k_bounds is not None or call.q_bounds is not None)
-    general = ragged or any(lists["scaled"]) or max(lists["width"]) > 2 * spec.KV_PAIRS
-    simple = None if general or len(kinds) > 1 else spec.SIMPLE_WRITE_KV.get(kinds.pop())
-    grid = (tokens, blocks + bool(batch))
-    return _launch(simple or spec.WRITE_KV, grid, pointers.split(), **lists, **scalars)
+    scalars |= {"pages": pages, "page_size": page_size}
+    grid = (tokens, blocks + bool(new_lengths))
+    kernel = kernel or _plain_kernel(lists, scalars.get("rotary_kind"), ragged)
+    return _launch(kernel, grid, pointers.split(), **lists, **scalars)
 
 
 def _rotary_fields(cos: Tensor | None, sin: Tensor | None) -> dict[str, Any]:
@@ -122,11 +133,22 @@ def write_kv(write: KvWrite) -> SmallLaunch | None:
     ]
     if write.q is not None:
         parts.append(_part(write.q, write.q, rotated_pairs=pairs))
+    pointers = (
+        "k v q  k_cache v_cache q  k_scale v_scale -  - - -  slots positions - cos_sin cos_sin -"
+    )
+    own: dict[str, Any] = {}
+    if write.k_block_scales is not None:
+        pointers += "  k_block_scales v_block_scales"
+        own["kernel"] = spec.WRITE_NVFP4
+        for axis, name in enumerate(("page", "token", "head")):
+            scales = write.k_block_scales, write.v_block_scales
+            own[f"block_{name}_stride"] = [_stride(each, axis) for each in scales]
     return _kv_launch(
-        write,
+        write.k_cache,
         parts,
-        "k v q  k_cache v_cache q  k_scale v_scale -  - - -  slots positions - cos_sin cos_sin -",
-        batch=0,
+        pointers,
+        interleaved=write.interleaved,
+        **own,
         table_width=len(write.k_cache),
         wide_places=_is_wide(write.slots),
         wide_positions=_is_wide(write.positions),
@@ -150,11 +172,14 @@ def append(call: Append) -> SmallLaunch | None:
         parts.append(_part(call.q, call.rotated_q, rotated_pairs=pairs, **own))
     starts = "lengths" if call.starts is None else "starts"
     return _kv_launch(
-        call,
+        call.k_cache,
         parts,
         "k v q  k_cache v_cache rotated_q  - - -  k_bounds k_bounds q_bounds  "
         f"lengths {starts} table cos sin new_lengths",
-        batch=0 if call.new_lengths is None else len(call.lengths),
+        new_lengths=0 if call.new_lengths is None else len(call.lengths),
+        ragged=call.k_bounds is not None or call.q_bounds is not None,
+        batch=len(call.lengths),
+        interleaved=call.interleaved,
         appends=True,
         table_stride=_stride(call.table, 0),
         table_width=1 if call.table is None else call.table.size(1),
@@ -162,6 +187,22 @@ def append(call: Append) -> SmallLaunch | None:
         wide_positions=_is_wide(getattr(call, starts)),
         wide_table=_is_wide(call.table),
         **_rotary_fields(cos, sin),
+    )
+
+
+def _nvfp4_latents(write: LatentWrite) -> SmallLaunch | None:
+    """As the keys of one head, whose block scales follow their codes."""
+    cache, code_bytes = write.cache[:, :, None], PACKED[write.format].record().code_bytes
+    return _kv_launch(
+        cache,
+        [_part(write.values[:, None], cache)],
+        "values - -  cache - -  - - -  - - -  slots - - - - -  cache -",
+        kernel=spec.WRITE_NVFP4,
+        table_width=len(cache),
+        wide_places=_is_wide(write.slots),
+        block_offset=code_bytes,
+        block_page_stride=_stride(cache, 0),
+        block_token_stride=_stride(cache, 1),
     )
 
 
@@ -173,6 +214,8 @@ def write_latents(write: LatentWrite) -> SmallLaunch | None:
     fields: dict[str, Any] = {"token_stride": _stride(cache, 1), "groups": 0}
     tail_dims, tail_dtype = width, cache.dtype
     if (format := PACKED.get(write.format)) and (scales := format.scales):
+        if format.element == E2M1:
+            return _nvfp4_latents(write)
         known = format.element == E4M3FN and scales.element in (E8M0, FLOAT32)
         if not known or scales.group_dims > spec.LATENT_DIMS:
             return None

@@ -5,7 +5,7 @@ and scratch sizes may change, and kernels may gain fields, with no new version o
 """
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
 import torch
@@ -59,9 +59,11 @@ class Tuning(NamedTuple):
 
 
 def dump(choices: Choices, tuning: Tuning) -> str:
+    # A field at its default is left out, so that releases which lack it still open the plan.
     shape = {
-        name: dtype_name(value) if isinstance(value, torch.dtype) else value
-        for name, value in vars(choices.shape).items()
+        field.name: dtype_name(value) if isinstance(value, torch.dtype) else value
+        for field in fields(choices.shape)
+        if (value := getattr(choices.shape, field.name)) != field.default
     }
     record = {
         "format": _FORMAT,
@@ -114,17 +116,17 @@ def _check_depth(record: Any) -> None:
 
 
 def _shape(record: dict[str, Any]) -> Shape:
-    fields = {
+    given = {
         # Not getattr, which would import any of torch's lazy modules that the text names.
         name: vars(torch)[value] if name.endswith("dtype") else value
         for name, value in record["shape"].items()
     }
-    return _SHAPES[record["operator"]](**fields)
+    return _SHAPES[record["operator"]](**given)
 
 
-def _device(fields: dict[str, Any]) -> DeviceFacts:
-    sm_count = integer("sm_count", fields["sm_count"], 1, _MAX_SMS)
-    return DeviceFacts(_text("name", fields["name"]), _text("arch", fields["arch"]), sm_count)
+def _device(facts: dict[str, Any]) -> DeviceFacts:
+    sm_count = integer("sm_count", facts["sm_count"], 1, _MAX_SMS)
+    return DeviceFacts(_text("name", facts["name"]), _text("arch", facts["arch"]), sm_count)
 
 
 def _tuning(record: dict[str, Any]) -> Tuning:

@@ -10,6 +10,7 @@ from .._spec import operators
 from .._spec.operators import KERNEL_SETTINGS, OPERANDS, argument_name, operands_of, settings_of
 from .call_checks.declared import check_operand, check_setting
 from .call_checks.dense import check_decode, check_mla_decode
+from .call_checks.narrow import joined_query
 from .call_checks.sparse import check_sparse_decode
 from .problem import Operands, Problem
 from .sparse_kv import SparseKV
@@ -50,6 +51,8 @@ class Operator:
         if self is SPARSE:
             fields = sparse_fields(arguments.pop("main", None), arguments.pop("extra", None))
             arguments |= zip(SPARSE_FIELDS, fields, strict=True)
+        if self is MLA:
+            arguments["q"] = joined_query(arguments.get("q"))
         for name in arguments:
             if name not in self.defaults:
                 raise ArgumentTypeError(f"{self.name} has no input named {name!r}")

@@ -9,7 +9,7 @@ import torch
 
 from .._errors import ArgumentError, ArgumentTypeError
 from .._spec import formats
-from .._spec.cache_formats import FORMATS, PACKED
+from .._spec.cache_formats import FORMATS, NVFP4, PACKED
 from .._spec.variants.variant import KernelKey
 from .checks.scalars import choice, integer
 
@@ -19,9 +19,9 @@ def _check_dtype(name: str, dtype: Any, allowed: Sequence[torch.dtype]) -> None:
         raise ArgumentTypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {dtype!r}")
 
 
-def _width(name: str, value: Any) -> int:
-    if integer(name, value, 16, 512) % 8:
-        raise ArgumentError(f"{name} must be a multiple of 8 from 16 to 512, got {value}")
+def _width(name: str, value: Any, unit: int) -> int:
+    if integer(name, value, 16, 512) % unit:
+        raise ArgumentError(f"{name} must be a multiple of {unit} from 16 to 512, got {value}")
     return int(value)
 
 
@@ -37,7 +37,10 @@ def _settle(shape: object, **values: object) -> None:
 
 @dataclass(frozen=True, init=False)
 class GqaShape:
-    """The shape of `decode`. `kv_dtype` defaults to `dtype`, and `value_dim` to `head_dim`."""
+    """The shape of `decode`. `kv_dtype` defaults to `dtype`, and `value_dim` to `head_dim`.
+
+    For an NVFP4 cache `kv_dtype` is uint8 or float4_e2m1fn_x2, and widths count dims, not bytes.
+    """
 
     operator: ClassVar[str] = "decode"
     q_heads: int
@@ -58,17 +61,20 @@ class GqaShape:
     ) -> None:
         kv_dtype = dtype if kv_dtype is None else kv_dtype
         _check_dtype("dtype (of q)", dtype, formats.QUERY_DTYPES)
-        _check_dtype("kv_dtype (of k_cache)", kv_dtype, formats.cache_dtypes(self.operator, dtype))
+        allowed = (*formats.cache_dtypes(self.operator, dtype), *formats.NVFP4_DTYPES)
+        _check_dtype("kv_dtype (of k_cache)", kv_dtype, allowed)
+        unit = 8
+        if kv_dtype in formats.NVFP4_DTYPES:
+            kv_dtype, unit = formats.dtype_of(NVFP4.element), NVFP4.record().group_dims
+        value_dim = head_dim if value_dim is None else value_dim
         _settle(
             self,
             q_heads=integer("q_heads", q_heads),
             kv_heads=integer("kv_heads", kv_heads),
-            head_dim=_width("head_dim (the last axis of q)", head_dim),
+            head_dim=_width("head_dim (the last axis of q)", head_dim, unit),
             dtype=dtype,
             kv_dtype=kv_dtype,
-            value_dim=_width(
-                "value_dim (the last axis of v_cache)", head_dim if value_dim is None else value_dim
-            ),
+            value_dim=_width("value_dim (the last axis of v_cache)", value_dim, unit),
         )
         if q_heads % kv_heads:
             raise ArgumentError(
@@ -78,7 +84,8 @@ class GqaShape:
 
     @property
     def cache(self) -> str:
-        return formats.dtype_name(self.kv_dtype)
+        is_nvfp4 = self.kv_dtype in formats.NVFP4_DTYPES
+        return NVFP4.name if is_nvfp4 else formats.dtype_name(self.kv_dtype)
 
     @property
     def key_bytes(self) -> int:
@@ -86,10 +93,16 @@ class GqaShape:
         return _token_bytes(self.cache, self.head_dim + self.value_dim)
 
 
+def _narrow_dtype(operator: str, dtype: torch.dtype, kv_dtype: Any) -> torch.dtype | None:
+    """`kv_dtype` if it is one of fp8, and None if it is the queries' own."""
+    if kv_dtype is not None:
+        _check_dtype("kv_dtype (of the cache)", kv_dtype, formats.cache_dtypes(operator, dtype))
+    return None if kv_dtype == dtype else kv_dtype
+
+
 @dataclass(frozen=True)
 class _LatentShape:
     kv_heads: ClassVar[int] = 1
-    value_dim: ClassVar[int] = formats.LATENT_VALUE_DIM
     heads: int
 
     def __post_init__(self) -> None:
@@ -102,19 +115,30 @@ class _LatentShape:
 
 @dataclass(frozen=True)
 class MlaShape(_LatentShape):
-    """The shape of `mla_decode`."""
+    """The shape of `mla_decode`. `kv_dtype` is that of an fp8 cache; `head_dim` is 576 or 320."""
 
     operator: ClassVar[str] = "mla_decode"
-    head_dim: ClassVar[int] = formats.LATENT_KEY_DIM
     dtype: torch.dtype
+    kv_dtype: torch.dtype | None = None
+    head_dim: int = formats.LATENT_KEY_DIM
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_dtype("dtype (of q)", self.dtype, formats.QUERY_DTYPES)
+        head_dim = integer("head_dim", self.head_dim)
+        if head_dim not in formats.MLA_VALUE_DIMS:
+            wanted = " or ".join(map(str, formats.MLA_VALUE_DIMS))
+            raise ArgumentError(f"head_dim (the last axis of q) must be {wanted}, got {head_dim}")
+        kv_dtype = _narrow_dtype(self.operator, self.dtype, self.kv_dtype)
+        _settle(self, kv_dtype=kv_dtype, head_dim=head_dim)
+
+    @property
+    def value_dim(self) -> int:
+        return formats.MLA_VALUE_DIMS[self.head_dim]
 
     @property
     def cache(self) -> str:
-        return formats.dtype_name(self.dtype)
+        return formats.dtype_name(self.kv_dtype or self.dtype)
 
     @property
     def key_bytes(self) -> int:
@@ -123,14 +147,25 @@ class MlaShape(_LatentShape):
 
 @dataclass(frozen=True, init=False)
 class SparseShape(_LatentShape):
-    """The shape of `sparse_decode`. Only "plain" has a choice of `head_dim`: 512, or 576."""
+    """The shape of `sparse_decode`. `format` is the main cache's.
+
+    Only "plain" has a choice of `head_dim`, 512 or 576, and takes an fp8 `kv_dtype`.
+    """
 
     operator: ClassVar[str] = "sparse_decode"
     dtype: ClassVar[torch.dtype] = torch.bfloat16
+    value_dim: ClassVar[int] = formats.LATENT_VALUE_DIM
     format: str
     head_dim: int
+    kv_dtype: torch.dtype | None = None
 
-    def __init__(self, heads: int, format: str, head_dim: int | None = None) -> None:
+    def __init__(
+        self,
+        heads: int,
+        format: str,
+        head_dim: int | None = None,
+        kv_dtype: torch.dtype | None = None,
+    ) -> None:
         format = choice("format", format, formats.SPARSE_FORMATS)
         packed = PACKED.get(format)
         widths = [packed.head_dim] if packed else [self.value_dim, formats.LATENT_KEY_DIM]
@@ -140,12 +175,19 @@ class SparseShape(_LatentShape):
                 f"format {format!r} needs a head_dim (the last axis of q) of "
                 f"{' or '.join(map(str, widths))}, got {head_dim}"
             )
-        _settle(self, heads=heads, format=format, head_dim=head_dim)
+        if packed and kv_dtype is not None:
+            raise ArgumentError(f"kv_dtype is for format 'plain', not {format!r}; omit it")
+        kv_dtype = _narrow_dtype(self.operator, self.dtype, kv_dtype)
+        _settle(self, heads=heads, format=format, head_dim=head_dim, kv_dtype=kv_dtype)
         self.__post_init__()
 
     @property
     def cache(self) -> str:
-        return formats.dtype_name(self.dtype) if self.format == "plain" else self.format
+        return (
+            self.format
+            if self.format in PACKED
+            else formats.dtype_name(self.kv_dtype or self.dtype)
+        )
 
     @property
     def key_bytes(self) -> int:

@@ -9,12 +9,14 @@ from torch import Tensor
 from .._errors import ArgumentError, ArgumentTypeError
 from .._spec.cache_formats import E8M0, FLOAT32, PACKED
 from .._spec.formats import FP8_DTYPES, QUERY_DTYPES, SPARSE_FORMATS
+from .call_checks.narrow import asks_for_nvfp4, check_nvfp4, refuse_bare_bytes
 from .call_checks.sparse import check_latent_cache, fp8_of
 from .checks.scalars import boolean, choice, number
 from .checks.tensors import INDEX_DTYPES, Axes, check_writable, optional, tensor
 
 Scale = float | Tensor | None
 CACHE_DTYPES = (*QUERY_DTYPES, *FP8_DTYPES)
+KV_CACHES = ("k_cache", "v_cache", "k_block_scales", "v_block_scales")
 _LEAST_SCALE = torch.finfo(torch.float32).tiny
 
 
@@ -42,6 +44,8 @@ class KvWrite(NamedTuple):
     interleaved: bool
     positions: Tensor | None
     q: Tensor | None
+    k_block_scales: Tensor | None
+    v_block_scales: Tensor | None
 
 
 class LatentWrite(NamedTuple):
@@ -93,11 +97,6 @@ def kv_write(
     q: Tensor | None = None,
 ) -> KvWrite:
     """From the arguments of `write_kv`. `check_kv_write` checks the rest."""
-    if k_block_scales is not None or v_block_scales is not None:
-        raise ArgumentError(
-            "k_block_scales and v_block_scales are for an NVFP4 cache, which xsplit does not "
-            "support; leave them out"
-        )
     cos_sin, interleaved = None, False
     if rotary is not None:
         if not isinstance(rotary, Rotary) or not isinstance(rotary.cos_sin, Tensor):
@@ -105,8 +104,9 @@ def kv_write(
             raise ArgumentTypeError(f"rotary must be an xsplit.Rotary of a tensor, got {found}")
         cos_sin, interleaved = rotary.cos_sin, rotary.interleaved
     return KvWrite(
-        k_cache, v_cache, k, v, slots, k_scale, v_scale, cos_sin, interleaved, positions, q
-    )
+        k_cache, v_cache, k, v, slots, k_scale, v_scale, cos_sin, interleaved, positions, q,
+        k_block_scales, v_block_scales,
+    )  # fmt: skip
 
 
 def _check_scale(name: str, scale: Any, device: torch.device, *forms: Axes) -> None:
@@ -137,14 +137,23 @@ def _check_rotation(write: KvWrite) -> None:
         check_writable("q", write.q)
 
 
+def _cache_widths(write: KvWrite) -> tuple[int, int]:
+    if asks_for_nvfp4(write):
+        return check_nvfp4(write.k_cache, write.v_cache, write, None)
+    refuse_bare_bytes(write.k_cache)
+    k = tensor("k_cache", write.k_cache, CACHE_DTYPES, None, ("pages", "P", "Hkv", "D"))
+    v = tensor("v_cache", write.v_cache, [k.dtype], k.device, (*k.shape[:3], "Dv"))
+    return k.size(-1), v.size(-1)
+
+
 def check_kv_write(write: KvWrite) -> None:
-    k_cache = tensor("k_cache", write.k_cache, CACHE_DTYPES, None, ("pages", "P", "Hkv", "D"))
-    device, heads = k_cache.device, k_cache.size(2)
-    v_cache = tensor("v_cache", write.v_cache, [k_cache.dtype], device, (*k_cache.shape[:3], "Dv"))
-    check_writable("k_cache", k_cache)
-    check_writable("v_cache", v_cache)
-    k = tensor("k", write.k, QUERY_DTYPES, device, ("T", *k_cache.shape[2:]))
-    tensor("v", write.v, QUERY_DTYPES, device, (len(k), *v_cache.shape[2:]))
+    key_dim, value_dim = _cache_widths(write)
+    device, heads = write.k_cache.device, write.k_cache.size(2)
+    for name in KV_CACHES:
+        if (cache := getattr(write, name)) is not None:
+            check_writable(name, cache)
+    k = tensor("k", write.k, QUERY_DTYPES, device, ("T", heads, key_dim))
+    tensor("v", write.v, QUERY_DTYPES, device, (len(k), heads, value_dim))
     tensor("slots", write.slots, INDEX_DTYPES, device, [len(k)])
     _check_scale("k_scale", write.k_scale, device, [heads])
     _check_scale("v_scale", write.v_scale, device, [heads])

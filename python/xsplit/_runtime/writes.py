@@ -47,7 +47,7 @@ class _Prepared:
 
 def _prepare_kv(write: KvWrite, backend: str | None) -> _Prepared:
     writes.check_kv_write(write)
-    return _Prepared(write, {"k_cache", "v_cache", "q"}, launches.write_kv(write), backend)
+    return _Prepared(write, {*writes.KV_CACHES, "q"}, launches.write_kv(write), backend)
 
 
 def write_kv(write: KvWrite, backend: str | None = None) -> None:

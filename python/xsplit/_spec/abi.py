@@ -47,6 +47,7 @@ POINTERS = _fields("Q", *(operand.name for operand in OPERANDS), "out lse scratc
 INDEX_TENSORS = operands_holding(Holds.INDICES)
 FLOAT_TENSORS = operands_holding(Holds.FLOATS)
 CACHES = operands_holding(Holds.CACHE)
+BLOCK_SCALES = operands_holding(Holds.BLOCK_SCALES)
 FLAGS = (
     *(f"{name}_int64" for name in INDEX_TENSORS),
     *(f"{name}_float32" for name in FLOAT_TENSORS),
@@ -54,7 +55,11 @@ FLAGS = (
     *kernel_settings(bool),
     "main_fnuz",
     "extra_fnuz",
-    "unaligned",  # some cache pointer or stride is no multiple of 16 bytes
+    # Some cache pointer or stride is no multiple of 16 bytes, or one of block scales no multiple
+    # of the greatest power of two, up to 16, that divides their row.
+    "unaligned",
+    "main_fp4",  # the cache is "v41_fp4"
+    "extra_fp4",
 )
 assert len(FLAGS) < 32, "`Args.flags` is one int"
 
@@ -68,6 +73,8 @@ SCALARS = (
     *_strides("k", "page token head"),
     *_strides("v", "page token head"),
     *_strides("extra", "page token"),
+    *_strides("k_block_scales", "page token head"),
+    *_strides("v_block_scales", "page token head"),
     *_fields("q", "mask_batch_stride mask_row_stride"),
     # A width is the entries of one row, or of the whole tensor where it is flat (stride 0).
     # With no block table, request b owns page b.

@@ -26,6 +26,9 @@ E4M3FNUZ = Element("float8_e4m3fnuz", "kE4m3fnuz", 8, 224.0)
 E5M2 = Element("float8_e5m2", "kE5m2", 8)
 E8M0 = Element("float8_e8m0fnu", "kE8m0", 8)  # an exponent alone, worth 2 ** (byte - 127)
 FLOAT32 = Element("float32", "kFloat32", 32)
+E2M1 = Element("float4_e2m1fn_x2", "kE2m1", 4, 6.0)  # two to a byte, the even dim in the low half
+E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of the codes 0 to 7; 8 adds the sign
+LEAST_BLOCK_SCALE = 2.0**-9  # the least positive e4m3fn, so that a writer never stores 0
 
 
 class Place(Enum):
@@ -98,18 +101,25 @@ def _plain(element: Element, *operators: str) -> CacheFormat:
     return CacheFormat(element.name, element, operators)
 
 
+NVFP4 = CacheFormat("nvfp4", E2M1, (DECODE,), Scales(E4M3FN, 16, Place.OWN_TENSOR))
+V41 = CacheFormat("v41", E4M3FN, (SPARSE,), Scales(E8M0, 32, Place.RECORD), 512)
+V41_FP4 = CacheFormat("v41_fp4", E2M1, (SPARSE,), Scales(E4M3FN, 16, Place.RECORD), 512)
 _ROWS = (
     _plain(BFLOAT16, *OPERATORS),
     _plain(FLOAT16, DECODE, MLA),
-    _plain(E4M3FN, DECODE),
-    _plain(E4M3FNUZ, DECODE),
-    _plain(E5M2, DECODE),
+    _plain(E4M3FN, *OPERATORS),
+    _plain(E4M3FNUZ, *OPERATORS),
+    _plain(E5M2, *OPERATORS),
     _plain(FLOAT32, DECODE, MLA),
     CacheFormat("v4", E4M3FN, (SPARSE,), Scales(E8M0, 64, Place.PAGE_END, 1), 512, tail_dims=64),
     CacheFormat("v32", E4M3FN, (SPARSE,), Scales(FLOAT32, 128, Place.RECORD), 576, tail_dims=64),
+    NVFP4,
+    V41,
+    V41_FP4,
 )
 FORMATS = {row.name: row for row in _ROWS}
 PACKED = {row.name: row for row in _ROWS if row.packed}
+MIXABLE = (V41.name, V41_FP4.name)  # the main and the extra cache of a call may be one of each
 # How a call may ask for the e4m3 codes of a packed cache to be read.
 E4M3_FLAVOURS = {"e4m3fn": E4M3FN, "e4m3fnuz": E4M3FNUZ}
 

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from .cache_formats import BFLOAT16, E4M3_FLAVOURS, FORMATS, PACKED, Element
+from .cache_formats import BFLOAT16, E2M1, E4M3_FLAVOURS, FORMATS, PACKED, Element
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 QUERY_DTYPES = (*HALF_DTYPES, torch.float32)
 
 LATENT_VALUE_DIM = 512
 LATENT_KEY_DIM = 576
+MLA_VALUE_DIMS = {LATENT_KEY_DIM: LATENT_VALUE_DIM, 320: 256}  # by the width of the keys
 MAX_LATENT_HEADS = 128
 
 
@@ -26,12 +27,13 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 @cache
 def cache_dtypes(operator: str, query: torch.dtype) -> tuple[torch.dtype, ...]:
-    """Of the caches that `operator` takes by dtype: the queries' own, and the narrow ones."""
-    rows = [row for row in FORMATS.values() if operator in row.operators and not row.packed]
+    """Of the caches that `operator` takes without scales: the queries' own, and the narrow ones."""
+    rows = [row for row in FORMATS.values() if operator in row.operators and not row.scales]
     return (query, *(dtype_of(row.element) for row in rows if row.element.bits < BFLOAT16.bits))
 
 
 FP8_DTYPES = tuple(dtype_of(row.element) for row in FORMATS.values() if "float8" in row.name)
+NVFP4_DTYPES = (dtype_of(E2M1), torch.uint8)
 
 
 class PackedSizes(NamedTuple):

@@ -18,6 +18,7 @@ class Holds(Enum):
 
     QUERIES = auto()
     CACHE = auto()
+    BLOCK_SCALES = auto()
     INDICES = auto()  # int32 or int64; the struct has a flag NAME_int64
     FLOATS = auto()  # float32 or q's dtype; the struct has a flag NAME_float32
     FLOAT32 = auto()
@@ -61,8 +62,8 @@ OPERANDS = (
     Operand("sinks", Holds.FLOATS, (DECODE, SPARSE), shapes=("Hq",)),
     Operand("rel_bias", Holds.FLOATS, (DECODE,), shapes=("rows E",)),
     Operand("alibi_slopes", Holds.FLOATS, (DECODE,), shapes=("Hq",)),
-    Operand("k_scales", Holds.FLOAT32, (DECODE,), shapes=("", "1", "Hkv")),
-    Operand("v_scales", Holds.FLOAT32, (DECODE,), shapes=("", "1", "Hkv")),
+    Operand("k_scales", Holds.FLOAT32, OPERATORS, shapes=("", "1", "Hkv")),
+    Operand("v_scales", Holds.FLOAT32, OPERATORS, shapes=("", "1", "Hkv")),
     Operand("main_indices", Holds.INDICES, (SPARSE,), required=True),
     Operand("main_lengths", Holds.INDICES, (SPARSE,)),
     Operand("main_indptr", Holds.INDICES, (SPARSE,)),
@@ -70,31 +71,35 @@ OPERANDS = (
     Operand("extra_indices", Holds.INDICES, (SPARSE,)),
     Operand("extra_lengths", Holds.INDICES, (SPARSE,)),
     Operand("extra_indptr", Holds.INDICES, (SPARSE,)),
+    Operand("k_block_scales", Holds.BLOCK_SCALES, (DECODE,)),
+    Operand("v_block_scales", Holds.BLOCK_SCALES, (DECODE,)),
 )
 
 SETTINGS = (
     Setting("max_q_len", int, _PAGED, host_only=True),
     Setting("scale", float, OPERATORS, off=1.0),  # includes a k_scale that was given as a number
-    Setting("k_scale", float, (DECODE,), host_only=True),
-    Setting("v_scale", float, (DECODE,), off=1.0),
+    Setting("k_scale", float, OPERATORS, host_only=True),
+    Setting("v_scale", float, OPERATORS, off=1.0),
     Setting("causal", bool, _PAGED, default=True, off=False),
     Setting("window", int, (DECODE,)),
     Setting("softcap", float, (DECODE,)),
     Setting("main_format", str, (SPARSE,), host_only=True),
-    Setting("extra_format", str, (SPARSE,), host_only=True),
+    Setting("extra_format", str, (SPARSE,)),  # None where it is main's
     Setting("main_fp8", str, (SPARSE,), off="e4m3fn"),
     Setting("extra_fp8", str, (SPARSE,), off="e4m3fn"),
 )
 KERNEL_SETTINGS = tuple(setting for setting in SETTINGS if not setting.host_only)
 
 # What users call a row, where that is not its name. An argument that names both an operand and a
-# setting takes a tensor or a number.
+# setting takes a tensor or a number. A latent cache's one scale is its keys' and its values'.
+_KV_SCALE = dict.fromkeys(("k_scales", "v_scales", "k_scale", "v_scale"), "kv_scale")
 _ARGUMENTS = {
     DECODE: {"k": "k_cache", "v": "v_cache", "k_scales": "k_scale", "v_scales": "v_scale"},
-    MLA: {"k": "kv_cache"},
+    MLA: {"k": "kv_cache", **_KV_SCALE},
     SPARSE: {
         "k": "main.cache",
         "extra": "extra.cache",
+        **_KV_SCALE,
         **{
             f"{part}_{field}": f"{part}.{field}"
             for part in ("main", "extra")

@@ -15,7 +15,7 @@ from .._problem.checks.tensors import INDEX_DTYPES, optional, tensor
 from .._spec.formats import HALF_DTYPES, LATENT_FP8, LATENT_VALUE_DIM, PACKED_FORMATS, QUERY_DTYPES
 from ._conventions import check_out, heads_first, keep_apart, refuse_unsupported
 
-_FORMAT_OF_WIDTH = {packed.head_dim: name for name, packed in PACKED_FORMATS.items()}
+_FORMAT_OF_WIDTH = {PACKED_FORMATS[name].head_dim: name for name in ("v4", "v32")}
 _FP8_OF_DTYPE = {torch.uint8: "e4m3fn", torch.int8: "e4m3fn"} | {
     fp8.dtype: name for name, fp8 in LATENT_FP8.items()
 }

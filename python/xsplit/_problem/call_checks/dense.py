@@ -1,18 +1,19 @@
 """Checks for `decode` and `mla_decode`."""
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._errors import ArgumentError
-from ..._spec.formats import LATENT_KEY_DIM, QUERY_DTYPES, cache_dtypes
+from ..._spec.formats import MLA_VALUE_DIMS, QUERY_DTYPES, cache_dtypes
 from ..checks.scalars import MAX_KEYS, MAX_ROWS, integer, number, real
 from ..checks.tensors import INDEX_DTYPES, Axes, optional, tensor
 from ..problem import Operands, Problem
 from ..shapes import GqaShape, MlaShape, Shape
+from .narrow import asks_for_nvfp4, check_nvfp4, refuse_bare_bytes, with_kv_scale
 
 # Kernels divide scores by the cap in float32, which overflows or flushes outside this range. At its
 # ends a cap already leaves every score as it is, or none that a softmax can tell from 0.
@@ -22,11 +23,14 @@ _LEAST_CAP, _MOST_CAP = 2.0**-60, 2.0**96
 _gqa_shape, _mla_shape = lru_cache(256)(GqaShape), lru_cache(256)(MlaShape)
 
 
-def _check_q(given: Operands, width: int | str) -> Tensor:
-    forms: list[Axes] = [("B", "Hq", width), ("B", "Q", "Hq", width)]
-    if given.cu_seqlens_q is not None:
-        forms = [("T", "Hq", width)]
-    return tensor("q", given.q, QUERY_DTYPES, None, *forms)
+@cache
+def _q_forms(padded: bool, *widths: int | str) -> list[Axes]:
+    leads = (("B", "Hq"), ("B", "Q", "Hq")) if padded else (("T", "Hq"),)
+    return [(*lead, width) for width in widths for lead in leads]
+
+
+def _check_q(given: Operands, *widths: int | str) -> Tensor:
+    return tensor("q", given.q, QUERY_DTYPES, None, *_q_forms(given.cu_seqlens_q is None, *widths))
 
 
 def _queries(given: Operands, max_q_len: Any) -> tuple[int, int, int]:
@@ -111,14 +115,22 @@ def _softcap(value: Any) -> float | None:
     return None if value > _MOST_CAP else max(float(value), _LEAST_CAP)
 
 
-def check_decode(given: Operands, settings: dict[str, Any]) -> Problem:
+def _decode_shape(given: Operands) -> GqaShape:
     q = _check_q(given, "D")
     *_, q_heads, head_dim = q.shape
+    if asks_for_nvfp4(given):
+        widths = check_nvfp4(given.k, given.v, given, q.device, head_dim)
+        return _gqa_shape(q_heads, given.k.shape[2], head_dim, q.dtype, given.k.dtype, widths[1])
+    refuse_bare_bytes(given.k)
     dtypes = cache_dtypes(GqaShape.operator, q.dtype)
     k = tensor("k_cache", given.k, dtypes, q.device, ("pages", "P", "Hkv", head_dim))
     pages, page_size, kv_heads, _ = k.shape
     v = tensor("v_cache", given.v, [k.dtype], q.device, (pages, page_size, kv_heads, "Dv"))
-    shape = _gqa_shape(q_heads, kv_heads, head_dim, q.dtype, k.dtype, v.shape[-1])
+    return _gqa_shape(q_heads, kv_heads, head_dim, q.dtype, k.dtype, v.shape[-1])
+
+
+def check_decode(given: Operands, settings: dict[str, Any]) -> Problem:
+    shape = _decode_shape(given)
     max_q_len = settings["max_q_len"]
     window, k_scale = settings.pop("window"), settings.pop("k_scale")
     problem = _problem(shape, given, "k_cache", settings)
@@ -133,6 +145,9 @@ def check_decode(given: Operands, settings: dict[str, Any]) -> Problem:
 
 
 def check_mla_decode(given: Operands, settings: dict[str, Any]) -> Problem:
-    q = _check_q(given, LATENT_KEY_DIM)
-    tensor("kv_cache", given.k, [q.dtype], q.device, ("pages", "P", LATENT_KEY_DIM))
-    return _problem(_mla_shape(q.shape[-2], q.dtype), given, "kv_cache", settings)
+    q = _check_q(given, *MLA_VALUE_DIMS)
+    *_, heads, width = q.shape
+    dtypes = cache_dtypes(MlaShape.operator, q.dtype)
+    cache = tensor("kv_cache", given.k, dtypes, q.device, ("pages", "P", width))
+    problem = _problem(_mla_shape(heads, q.dtype, cache.dtype, width), given, "kv_cache", settings)
+    return with_kv_scale(problem, given, settings)

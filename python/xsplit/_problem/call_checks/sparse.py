@@ -6,21 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._errors import ArgumentError
-from ..._spec.cache_formats import E4M3_FLAVOURS, E4M3FN, PACKED
-from ..._spec.formats import LATENT_KEY_DIM, LATENT_VALUE_DIM
+from ..._errors import ArgumentError, ArgumentTypeError
+from ..._spec.cache_formats import E4M3_FLAVOURS, E4M3FN, MIXABLE, PACKED
+from ..._spec.formats import LATENT_KEY_DIM, LATENT_VALUE_DIM, cache_dtypes
 from ..checks.scalars import MAX_KEYS, MAX_ROWS, choice, number
 from ..checks.tensors import INDEX_DTYPES, Axes, optional, tensor
 from ..problem import Operands, Problem
 from ..shapes import SparseShape
+from .narrow import with_kv_scale
 
+_PLAIN_DTYPES = cache_dtypes(SparseShape.operator, SparseShape.dtype)
 _sparse_shape = lru_cache(256)(SparseShape)  # calls of all sizes share it
 
 
 def fp8_of(format: str, fp8: str) -> str:
     fp8 = choice("fp8", fp8, tuple(E4M3_FLAVOURS))
     if fp8 != "e4m3fn" and (format not in PACKED or PACKED[format].element != E4M3FN):
-        raise ArgumentError(f"format {format!r} holds no fp8, so fp8={fp8!r} cannot apply; omit it")
+        raise ArgumentError(
+            f"format {format!r} holds no fp8 codes in bytes, so fp8={fp8!r} cannot apply; omit it"
+        )
     return fp8
 
 
@@ -30,7 +34,7 @@ def check_latent_cache(name: str, cache: Any, format: str, device: torch.device 
         tensor(name, cache, [torch.uint8], device, ("pages", "P", packed.record().token_bytes))
     else:
         forms = [("pages", "P", width) for width in (LATENT_VALUE_DIM, LATENT_KEY_DIM)]
-        tensor(name, cache, [torch.bfloat16], device, *forms)
+        tensor(name, cache, _PLAIN_DTYPES, device, *forms)
     pages, page_size, width = cache.shape
     if page_size < 1 or pages * page_size >= 2**31:
         raise ArgumentError(
@@ -67,30 +71,42 @@ def check_sparse_decode(given: Operands, settings: dict[str, Any]) -> Problem:
     rows, heads, width = q.shape
     if rows > MAX_ROWS:
         raise ArgumentError(f"q has {rows} query rows; the limit is {MAX_ROWS}")
-    if extra_format != format:
-        raise ArgumentError(f"extra must have main's format {format!r}, got {extra_format!r}")
-    shape = _sparse_shape(heads, format, width)
+    if extra_format != format and {format, extra_format} != {*MIXABLE}:
+        raise ArgumentError(
+            f"extra must have main's format {format!r}, got {extra_format!r}; "
+            f"only {' and '.join(map(repr, MIXABLE))} can be mixed"
+        )
+    kv_dtype = getattr(given.k, "dtype", None) if format == "plain" else None
+    shape = _sparse_shape(heads, format, width, kv_dtype if kv_dtype in _PLAIN_DTYPES else None)
 
-    def check_part(name: str, cache: Any, indices: Any, lengths: Any, indptr: Any) -> int:
+    def check_part(
+        name: str, format: str, cache: Any, indices: Any, lengths: Any, indptr: Any
+    ) -> int:
         if cache is None:
             return 0
         check_latent_cache(f"{name}.cache", cache, format, q.device)
         if format == "plain" and cache.size(-1) != width:
             raise ArgumentError(f"{name}.cache must be {width} wide like q, got {cache.size(-1)}")
+        if cache.dtype != given.k.dtype:
+            raise ArgumentTypeError(
+                f"{name}.cache must have dtype {given.k.dtype} like main's, got {cache.dtype}"
+            )
         return check_index_list(f"{name}.", indices, lengths, indptr, q.device, rows)
 
     main = (given.main_lengths, given.main_indptr)
     extra = (given.extra_lengths, given.extra_indptr)
-    return Problem(
+    problem = Problem(
         shape,
         q.device,
         batch=rows,
         tokens=rows,
         max_q_len=1,
-        max_keys=check_part("main", given.k, given.main_indices, *main),
-        max_extra_keys=check_part("extra", given.extra, given.extra_indices, *extra),
+        max_keys=check_part("main", format, given.k, given.main_indices, *main),
+        max_extra_keys=check_part("extra", extra_format, given.extra, given.extra_indices, *extra),
         lengths_known=all(bounds is None for bounds in main + extra),
         scale=width**-0.5 if scale is None else number("scale", scale),
         main_fp8=settings.pop("main_fp8"),
         extra_fp8=settings.pop("extra_fp8"),
+        extra_format=None if extra_format == format else extra_format,
     )
+    return with_kv_scale(problem, given, settings)

@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
-from ..cache_formats import FORMATS, PACKED
+from ..cache_formats import E4M3FN, FORMATS, MIXABLE, NVFP4, PACKED
 from ..targets import TARGETS, Target, capability, target_for
-from .features import USUAL_FEATURES
+from .features import features_for
 from .triton_small import SIMPLE_WRITE_KV, SMALL_KERNELS, SmallKernel
 from .triton_tilings import MERGE_TILINGS, Tiling, cache_kind, slabs, tilings
 from .variant import MERGE, KernelKey, Variant
 
 _HALVES = ("bfloat16", "float16")
 # The rows of the table of formats that kernels/triton/formats.py can read.
-_CACHES = (*_HALVES, "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "v4", "v32")
+_FP8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")
+_CACHES = (*_HALVES, *_FP8, "nvfp4", "v4", "v32", "v41", "v41_fp4")
 _PLAIN_SPARSE_KEY = KernelKey("sparse_decode", "bfloat16", "bfloat16", 576, 512)
 _COMMON_KEYS = (
     *(
@@ -26,6 +27,17 @@ _COMMON_KEYS = (
     KernelKey("sparse_decode", "bfloat16", "v4", 512, 512),
     KernelKey("sparse_decode", "bfloat16", "v32", 576, 512),
     _PLAIN_SPARSE_KEY,
+)
+# No HIP kernel serves these, so AMD's wheels hold them too.
+_AMD_KEYS = (
+    *(
+        KernelKey("decode", "bfloat16", cache, *widths)
+        for widths in ((192, 128), (512, 512))
+        for cache in ("bfloat16", "fp8")
+    ),
+    KernelKey("decode", "bfloat16", "nvfp4", 128, 128),
+    KernelKey("mla_decode", "bfloat16", "fp8", 576, 512),
+    KernelKey("sparse_decode", "bfloat16", "v41", 512, 512),
 )
 _COMMONEST_KEY = KernelKey("decode", "bfloat16", "bfloat16", 128, 128)  # also with biases or a tree
 
@@ -71,6 +83,25 @@ class Constants:
         return self.cache.startswith("float8")
 
     @property
+    def nvfp4(self) -> bool:
+        return self.cache == NVFP4.name
+
+    @property
+    def widened(self) -> bool:
+        """The cache's numbers become float16, whatever the dtype of the queries."""
+        return self.fp8 or self.nvfp4
+
+    @property
+    def paired(self) -> bool:
+        """The values come as pairs of slabs, of the even dims and of the odd ones."""
+        return self.fp8 and not self.latent
+
+    @property
+    def v41(self) -> bool:
+        """Each cache is "v41" or "v41_fp4", as the flags say."""
+        return self.cache in MIXABLE
+
+    @property
     def packed(self) -> bool:
         return self.cache in PACKED
 
@@ -84,7 +115,7 @@ class Constants:
 
     @property
     def quantised(self) -> bool:
-        return self.fp8 or self.packed
+        return self.widened or self.packed
 
     @property
     def bfloat16(self) -> bool:
@@ -96,8 +127,7 @@ class Constants:
 
     @property
     def value_slabs(self) -> int:
-        """fp8 values come as pairs of slabs."""
-        return 2 * slabs(self.value_dim // 2) if self.fp8 else slabs(self.value_dim)
+        return 2 * slabs(self.value_dim // 2) if self.paired else slabs(self.value_dim)
 
 
 def constants_of(variant: Variant) -> Constants:
@@ -115,10 +145,15 @@ def target_of(arch: str) -> Target:
 
 
 def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
-    # On an fp8 cache the queries are converted anyway, so one kernel serves both their dtypes.
-    dtypes = _HALVES if key.cache.startswith("float8") else (key.dtype,)
+    served: tuple[KernelKey, ...] = (key,)
+    if key.cache in MIXABLE:
+        served = tuple(key._replace(cache=cache) for cache in MIXABLE)
+        key = served[0]
+    elif key.cache in (*_FP8, NVFP4.name) and key.operator != "sparse_decode":
+        # On a narrow cache the queries are converted anyway, so one kernel serves both dtypes.
+        served = tuple(key._replace(dtype=dtype) for dtype in _HALVES)
     widths = "x".join(map(str, dict.fromkeys([key.head_dim, key.value_dim])))
-    stores_e4m3fn = key.cache == "float8_e4m3fn" or cache_kind(key) == "packed"
+    stores_e4m3fn = key.cache in (E4M3FN.name, NVFP4.name, *PACKED)
     kind = cache_kind(key)
     wgmma = target.has_wgmma and key.operator != "decode" and key in _COMMON_KEYS
     return Variant(
@@ -140,10 +175,10 @@ def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
             "overlaps": capability(target.compiler_arch) >= 90,
             "has_e4m3fn": stores_e4m3fn and capability(target.compiler_arch) >= 90,
         },
-        tuple(key._replace(dtype=dtype) for dtype in dtypes),
+        served,
         tiling.rows,
         tiling.tile,
-        features=USUAL_FEATURES[key.operator],
+        features=features_for(key),
     )
 
 
@@ -194,7 +229,8 @@ def variants(target: Target) -> Iterator[Variant]:
         return
     # gfx942's own fp8 is e4m3fnuz, so that is what its engines store.
     fp8 = "float8_e4m3fnuz" if target.arch == "gfx942" else "float8_e4m3fn"
-    keys = [key._replace(cache=fp8) if key.cache == "fp8" else key for key in _COMMON_KEYS]
+    keys = [*_COMMON_KEYS, *(_AMD_KEYS if target.backend == "hip" else ())]
+    keys = [key._replace(cache=fp8) if key.cache == "fp8" else key for key in keys]
     if target.backend == "cuda" and not target.has_wgmma:
         keys.remove(_PLAIN_SPARSE_KEY)  # it spills there, which only the JIT allows
     yield from merge_variants(target)

@@ -71,6 +71,18 @@ WRITE_KV = SmallKernel(
     ),
 )
 
+# WRITE_KV with two more tensors. Its targets are the codes, whose kind it ignores.
+WRITE_NVFP4 = SmallKernel(
+    "write_nvfp4",
+    WRITE_KV.warps,
+    (*WRITE_KV.pointers, *_fields("Q", "block_scales", 2)),
+    (
+        *_fields("q", "block_page_stride block_token_stride block_head_stride", 2),
+        *_fields("q", "block_offset"),  # from `block_scales` to the first of them
+        *WRITE_KV.scalars,
+    ),
+)
+
 # A token is `groups` groups of scaled codes, then a tail. A plain cache has only the tail.
 WRITE_LATENTS = SmallKernel(
     "write_latents",
@@ -100,4 +112,6 @@ MERGE_STATES = SmallKernel(
 SIMPLE_WRITE_KV = {
     KINDS.index(element): WRITE_KV._replace(cache=element.name) for element in (BFLOAT16, FLOAT16)
 }
-SMALL_KERNELS = {kernel.source: kernel for kernel in (WRITE_KV, WRITE_LATENTS, MERGE_STATES)}
+SMALL_KERNELS = {
+    kernel.source: kernel for kernel in (WRITE_KV, WRITE_NVFP4, WRITE_LATENTS, MERGE_STATES)
+}

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..cache_formats import NVFP4
 from ..targets import Target
 from .variant import KernelKey
 
@@ -79,8 +80,9 @@ def slabs(width: int) -> int:
 
 
 def cache_kind(key: KernelKey) -> str:
+    """The kinds "fp8" and "packed" stand for all caches whose numbers are widened in registers."""
     if key.operator == "decode":
-        return "fp8" if key.cache.startswith("float8") else "half"
+        return "fp8" if key.cache.startswith("float8") or key.cache == NVFP4.name else "half"
     return "latent" if key.cache == key.dtype else "packed"
 
 
