@@ -27,6 +27,13 @@ nox.options.sessions = ["lint", "tests"]
 nox.options.reuse_venv = "yes"
 
 
+def _install_torch(session: nox.Session) -> None:
+    """Alone, since GPU builds of torch ask for another Triton than the pinned one."""
+    if not Path(session.bin, "torchrun").exists():
+        pins = _CONSTRAINTS.read_text().splitlines()
+        session.install(*(pin for pin in pins if pin.startswith(("torch", "numpy"))))
+
+
 def _install(session: nox.Session, *groups: str, core: bool = True) -> None:
     """With `core`, the checkout's xsplit can be imported too."""
     if core:
@@ -34,10 +41,8 @@ def _install(session: nox.Session, *groups: str, core: bool = True) -> None:
         session.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if session.venv_backend == "none":
         return
-    pins = _CONSTRAINTS.read_text().splitlines()
-    if core and not Path(session.bin, "torchrun").exists():
-        # Alone, since GPU builds of torch ask for another Triton than the pinned one.
-        session.install(*(pin for pin in pins if pin.startswith(("torch", "numpy"))))
+    if core:
+        _install_torch(session)
     session.install(
         f"--constraint={_CONSTRAINTS}", *nox.project.dependency_groups(PROJECT, *groups)
     )
@@ -89,6 +94,20 @@ def tests(session: nox.Session) -> None:
     _install(session, "dev")
     kernels = _kernels_for_this_gpu(session)
     session.run("python", "-m", "pytest", "-n2", *kernels, *session.posargs)
+
+
+@nox.session
+def engines(session: nox.Session) -> None:
+    """Generate with vLLM and SGLang through the installed plugins, on the CPU."""
+    if session.venv_backend != "none":
+        _install_torch(session)
+        # Most of the engines' modules are never imported.
+        session.install("--no-compile", "-r", ".ci/engines-imports.txt")
+        session.install("--no-compile", "--no-deps", "-r", ".ci/engines.txt", ".")
+    site = {"PYTHONPATH": str(ROOT / "tests" / "engines" / "site")}
+    session.run("python", "tests/engines/checkpoints.py", env=site)
+    pytest = ["python", "-m", "pytest", "-n2", "-m", "not gpu", "tests/engines", *session.posargs]
+    session.run("python", "perf/loopback.py", *pytest, env=site)
 
 
 @nox.session
