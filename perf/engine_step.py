@@ -25,7 +25,7 @@ from xsplit._runtime import wheels
 from . import HERE, PerfError, loopback, reports
 
 _VOCABULARY = 4096
-_REPLAYS = 20
+_REPLAYS = 10
 _REPLY = "engine_step: "
 
 
@@ -156,7 +156,7 @@ def _reply(worker: subprocess.Popen[str]) -> Any:
         if line.startswith(_REPLY):
             return json.loads(line.removeprefix(_REPLY))
         log.append(line)
-    raise PerfError("vLLM stopped:\n" + "".join(log[-40:]))
+    raise PerfError("vLLM stopped:\n" + "".join(log))
 
 
 def _compare(name: str, workers: list[subprocess.Popen[str]]) -> dict[str, Any]:
@@ -191,6 +191,7 @@ def _run(args: argparse.Namespace) -> None:
         workers = [launch(args.model, backend) for backend in ("xsplit", MODELS[args.model].rival)]
         for worker in workers:
             _reply(worker)
+        print("The engines are ready.", flush=True)
         while args.wait_for and not args.wait_for.exists():
             time.sleep(0.1)
         times = _compare(args.model, workers)

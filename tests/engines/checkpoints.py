@@ -79,7 +79,11 @@ def make(kind, folder, engine):
         config = transformers.LlamaConfig(**_GQA)
     elif kind == "sinks":
         layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
-        config = transformers.GraniteSWAConfig(**_GQA, **layers, attention_multiplier=128**-0.5)
+        # The engines' model finds no base in a config of today's form, and takes its default.
+        rope = {"rope_type": "default", "rope_theta": {"vllm": 1e6, "sglang": 1e4}[engine]}
+        config = transformers.GraniteSWAConfig(
+            **_GQA, **layers, attention_multiplier=128**-0.5, rope_parameters=rope
+        )
     else:
         config = transformers.DeepseekV3Config(**_MLA)
     reference = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
@@ -120,9 +124,10 @@ def _as_mimo(weights, engine):
     }
     heads["v_head_dim"] = _GQA["head_dim"]
     return _SIZES | heads | {f"swa_{name}": value for name, value in heads.items()} | {
-        "architectures": ["MiMoV2FlashForCausalLM"], "model_type": "llama", "rope_theta": 10000.0,
+        "architectures": ["MiMoV2FlashForCausalLM"], "model_type": "llama",
         "layernorm_epsilon": _SIZES["rms_norm_eps"], "hybrid_layer_pattern": [1, 0],
-        "add_swa_attention_sink_bias": True, "moe_layer_freq": [0, 0], "n_routed_experts": 0,
+        "add_swa_attention_sink_bias": True, "moe_layer_freq": [0, 0],
+        "n_routed_experts": int(engine == "sglang"),  # no layer has any, but SGLang needs a count
         # SGLang takes this for the keys before a query, and vLLM for all that it sees.
         "sliding_window_size": WINDOW - (engine == "sglang"), "sliding_window": WINDOW,
     }  # fmt: skip

@@ -49,6 +49,8 @@ def environment(engine, device):
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "SGLANG_IS_FLASHINFER_AVAILABLE": "false",
         "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
+        "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",  # else a failure waits a minute for one
+        "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
         "SGLANG_DISABLED_MODEL_ARCHS": _unused_sglang_models(),
         "SGLANG_USE_CPU_ENGINE": str(int(device == "cpu")),
     }

@@ -58,11 +58,13 @@ def test_generation_in_graphs(case, tmp_path):
     model = checkpoints.make(kind, tmp_path / "model", engine)
     prompts = checkpoints.random_prompts(1500)
     # The second time the prompts are cached, and SGLang's drafts come from the first outputs.
-    rounds = [runs.batch(prompts, new_tokens=NEW_TOKENS)] * 2
+    # Only long prompts are left then: vLLM replays a graph only if it finds drafts for all.
+    batches = prompts, prompts[2:]
+    rounds = [runs.batch(some, new_tokens=NEW_TOKENS) for some in batches]
     _, results = runs.generate(
         engine, "cuda", model.folder, tmp_path, OPTIONS[engine] | options, rounds
     )
-    gap = max(model.gap(prompts, result.tokens) for result in results)
+    gap = max(model.gap(some, result.tokens) for some, result in zip(batches, results, strict=True))
     calls = [call for result in results for call in replayed(result)]
     print(f"{case}: gap {gap:.3f}, {len(calls)} replayed calls")
     assert gap <= (checkpoints.MAX_FP8_GAP if "kv_cache_dtype" in options else checkpoints.MAX_GAP)
@@ -79,8 +81,10 @@ def test_vllm_gives_the_same_bits_alone_and_in_a_batch(tmp_path):
     _, (together, *alone) = runs.generate(
         "vllm", "cuda", model.folder, tmp_path, options, rounds, {"VLLM_BATCH_INVARIANT": "1"}
     )
+    splits = max(call["splits"] for call in replayed(together))
+    print(f"vllm-invariant: up to {splits} splits in a replayed call")
     assert together.logprobs == [result.logprobs[0] for result in alone]
     assert {len(steps) for steps in together.logprobs} == {rounds[0]["new_tokens"]}
     assert model.gap(prompts, together.tokens) <= checkpoints.MAX_GAP
     assert {(call["backend"], call["policy"]) for call in together.calls} == {("cuda", "per_token")}
-    assert max(call["splits"] for call in replayed(together)) > 1
+    assert splits > 1
