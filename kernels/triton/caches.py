@@ -34,7 +34,7 @@ def _entries(request: Request, split: Split, step: tl.tensor, cfg: tl.constexpr)
 def locate(
     args: Args, request: Request, split: Split, step: tl.tensor, cfg: tl.constexpr
 ) -> tl.tuple:
-    """The low and the high word of each slot or page id."""
+    """The low and the high word of each slot or page id. A key that no row sees gets page -1."""
     main, entries, end = _entries(request, split, step, cfg)
     if cfg.sparse:
         wide = tl.where(main, has(args, "main_indices_int64"), has(args, "extra_indices_int64"))
@@ -42,15 +42,17 @@ def locate(
         start = tl.where(main, request.main_start, request.extra_start)
         return load_words(indices, wide, start + entries, entries < end)
     else:
-        column = _divide(entries, args.page_magic, args.page_shift)
+        paged, wide = given(args.block_table), has(args, "block_table_int64")
         # A flat table may end before the pages that a bad length asks for.
         columns = args.table_width - tl.where(given(args.page_indptr), request.main_start, 0)
-        listed = (entries < end) & (column < columns.to(tl.int32))
-        wide = has(args, "block_table_int64")
+        end = tl.where(paged, tl.minimum(end, columns * args.page_size).to(tl.int32), end)
+        count = tl.maximum(end - request.begin, 0)
+        listed = (entries - request.begin).to(tl.uint32) < count.to(tl.uint32)
         words = tl.where(wide, 2, 1)
         table = args.block_table.to(tl.pointer_type(tl.int32)) + request.main_start * words
-        entry = table + column * words
-        return tl.load(entry, listed, -1), tl.load(entry + 1, listed & wide, 0)
+        entry = table + _divide(entries, args.page_magic, args.page_shift) * words
+        page = tl.load(entry, listed & paged, tl.where(listed, request.index, -1))
+        return page, tl.load(entry + 1, listed & wide, 0)
 
 
 @triton.jit
@@ -78,9 +80,11 @@ def _fetch_paged(
     kv_head: tl.tensor,
     keys: tl.tensor,
     page: tl.tensor,
+    inside: tl.tensor,
     live: tl.tensor,
     cfg: tl.constexpr,
 ) -> tl.tuple:
+    """A key that is only a key need only lie `inside` the cache, since its logit is replaced."""
     page = page.to(tl.uint32).to(tl.int64)
     within = keys - _divide(keys, args.page_magic, args.page_shift) * args.page_size
     within = within.to(tl.uint32).to(tl.int64)
@@ -92,7 +96,7 @@ def _fetch_paged(
         scales += page * args.k_block_scales_page_stride + within * args.k_block_scales_token_stride
         key_slabs = load_nvfp4(k, scales, live, cfg.head_dim, cfg)
     else:
-        key_slabs = load_keys(k, live, cfg)
+        key_slabs = load_keys(k, live if cfg.latent else inside, cfg)
     if cfg.latent:
         return key_slabs, ()
     else:
@@ -146,13 +150,12 @@ def fetch(
         return _fetch_listed(args, main, slot, live, cfg), (), live
     else:
         page, high = located
-        page = tl.where(given(args.block_table), page, request.index)
-        live = (entries >= request.begin) & (entries < end)
-        live &= (high == 0) & (page.to(tl.uint32) < args.pages.to(tl.uint32))
+        inside = page.to(tl.uint32) < args.pages.to(tl.uint32)
+        live = inside & (high == 0)
         if cfg.tree:
             first_key = (split.main_first + step) * cfg.tile
             if first_key + cfg.tile > request.position:
                 allowed = draft_allows(args, request, rows, first_key, cfg)
                 live &= tl.max(allowed.to(tl.int32), 1) != 0
-        keys, values = _fetch_paged(args, rows.kv_head, entries, page, live, cfg)
+        keys, values = _fetch_paged(args, rows.kv_head, entries, page, inside, live, cfg)
         return keys, values, live

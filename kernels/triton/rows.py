@@ -75,13 +75,21 @@ def draft_allows(
 
 @triton.jit
 def visible(
-    args: Args, request: Request, rows: Rows, first_key: tl.tensor, cfg: tl.constexpr
+    args: Args,
+    request: Request,
+    rows: Rows,
+    first_key: tl.tensor,
+    live: tl.tensor,
+    cfg: tl.constexpr,
 ) -> tl.tensor:
-    """Which rows of a dense request see which of a tile's live keys."""
-    if cfg.tree:
-        return draft_allows(args, request, rows, first_key, cfg)
+    """Which rows see which of a tile's `live` keys."""
+    if cfg.sparse:
+        return live[:, None]
+    elif cfg.tree:
+        return live[:, None] & draft_allows(args, request, rows, first_key, cfg)
     else:
-        keys = (first_key + tl.arange(0, cfg.tile))[:, None]
+        # Beyond every row's end, a key that is not live needs no test of its own in each row.
+        keys = tl.where(live, first_key + tl.arange(0, cfg.tile), 2**31 - 1)[:, None]
         after = request.position + rows.query + 1
         begin = tl.where(args.window > 0, after - args.window, 0)
         end = tl.where(has(args, "causal"), after, request.end)

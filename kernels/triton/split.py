@@ -103,9 +103,7 @@ def _attend(args: Args, request: Request, split: Split, rows: Rows, cfg: tl.cons
         if not lag:
             keys, values, live = fetch(args, request, rows, split, step, located, cfg)
         first_key = (split.main_first + step - lag) * cfg.tile
-        seen = live[:, None]
-        if not cfg.sparse:
-            seen &= visible(args, request, rows, first_key, cfg)
+        seen = visible(args, request, rows, first_key, live, cfg)
         if cfg.biased:
             # Read after the products, the bias would pull the softmax into a load's layout.
             bias = load_bias(args, request, rows, slopes, first_key, cfg)
@@ -145,7 +143,8 @@ def _store(
 
 @triton.jit
 def xsplit_split(args: Args, cfg: tl.constexpr) -> None:
-    kv_head = tl.program_id(0) // args.row_tiles
+    # A latent cache has one head, which then takes no register.
+    kv_head = tl.program_id(0) * 0 if cfg.latent else tl.program_id(0) // args.row_tiles
     first_row = (tl.program_id(0) - kv_head * args.row_tiles) * cfg.rows
     team = tl.program_id(1)
     wait_for_inputs(cfg)
