@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,8 @@ Route = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 def _paged(dtype: torch.dtype, q: Tensor, k: Tensor, v: Tensor, seq_lens: Tensor) -> Tensor:
     """One page for all requests. A narrow cache has the scales that just fit its tensors."""
-    nvfp4, options = dtype == torch.uint8, {}
+    nvfp4 = dtype == torch.uint8
+    options: dict[str, Any] = {}
     caches = k.new_zeros(2, 1, *k.shape[:2], k.size(2) // (1 + nvfp4), dtype=dtype)
     for name, values in (("k", k), ("v", v)) if dtype.itemsize == 1 else ():
         largest = 6 * torch.finfo(_E4M3FN).max if nvfp4 else torch.finfo(dtype).max
@@ -31,7 +33,7 @@ def _paged(dtype: torch.dtype, q: Tensor, k: Tensor, v: Tensor, seq_lens: Tensor
         if nvfp4:
             blocks = (1, *k.shape[:2], k.size(2) // 16)
             options[f"{name}_block_scales"] = k.new_zeros(blocks, dtype=_E4M3FN)
-    xsplit.write_kv(caches[0], caches[1], k, v, torch.arange(len(k)), **options)  # type: ignore[arg-type]
+    xsplit.write_kv(caches[0], caches[1], k, v, torch.arange(len(k)), **options)
     return reference.decode(q, *caches, seq_lens, seq_lens.new_zeros(len(q), 1), **options)
 
 

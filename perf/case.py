@@ -17,6 +17,8 @@ class Case:
     q_len: int | tuple[int, ...] = 1  # a tuple makes it an engine's batch, with ragged queries
     extra: int = 0  # entries of each row's extra list
     family: str = ""  # its group, if the shape does not decide that
+    # A tree of shared prefixes, from the roots down: each level's nodes, and the keys of one.
+    shared: tuple[tuple[int, int], ...] = ()
 
     @property
     def from_engine(self) -> bool:
@@ -34,6 +36,7 @@ class Case:
     def cache_bytes(self) -> int:
         """What one call must read."""
         keys = sum(self.lens) + self.extra * len(self.lens)
+        keys -= sum((len(self.lens) - nodes) * own for nodes, own in self.shared)
         return keys * self.shape.kv_heads * self.shape.key_bytes
 
     @property
@@ -62,6 +65,14 @@ def gqa_shape(q_heads: int, kv_heads: int, dim: int = 128, fp8: bool = False) ->
 def sparse_case(format: str, heads: int, rows: int, main: int, extra: int = 0) -> Case:
     name = f"{format}-h{heads}-r{rows}-{main}" + (f"+{extra}" if extra else "")
     return Case(name, xsplit.SparseShape(heads, format), (main,) * rows, extra=extra)
+
+
+def tree_case(
+    name: str, shape: xsplit.GqaShape | xsplit.MlaShape, *levels: tuple[int, int]
+) -> Case:
+    """The last of the `levels` is the requests' own. Those before it must fill their pages."""
+    length = sum(keys for _, keys in levels)
+    return Case(name, shape, (length,) * levels[-1][0], shared=levels[:-1])
 
 
 def engine_case(name: str, shape: xsplit.GqaShape, *runs: tuple[int, int, int]) -> Case:

@@ -14,19 +14,21 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from xsplit._runtime import wheels
+from xsplit.integrations._serving import SHARE_PREFIXES
 
 from . import HERE, PerfError, loopback, reports
 
 _VOCABULARY = 4096
 _REPLAYS = 10
 _REPLY = "engine_step: "
+_APART = "xsplit without prefixes"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Model:
     cache_gib: int
     config: dict[str, Any]
     batches: dict[str, list[int]]
+    prompt: int = 0  # tokens with which every request of a batch begins
 
 
 MODELS = {
@@ -66,6 +69,9 @@ MODELS = {
         {"1 x 32K": [32768], "8 x 32K": [32768] * 8},
     ),
 }  # fmt: skip
+MODELS["llama-8b-shared"] = replace(
+    MODELS["llama-8b"], cache_gib=6, batches={"64 x (8K + 256)": [8192 + 256] * 64}, prompt=8192
+)
 
 
 def skip_slow_start() -> None:
@@ -88,7 +94,7 @@ def _start(model: Model, backend: str, folder: str) -> Any:
     sizes = sorted({len(lens) for lens in model.batches.values()})
     return LLM(
         folder,
-        attention_backend=backend_name() if backend == "xsplit" else backend,
+        attention_backend=backend if backend == model.rival else backend_name(),
         load_format="dummy",
         skip_tokenizer_init=True,
         max_num_seqs=sizes[-1],
@@ -104,18 +110,21 @@ def _start(model: Model, backend: str, folder: str) -> Any:
     )
 
 
-def _generate(llm: Any, lens: list[int], new_tokens: int) -> None:
+def _generate(llm: Any, lens: list[int], new_tokens: int, shared: int = 0) -> None:
     from vllm import SamplingParams
 
     draw = random.Random(sum(lens))
-    prompts = [{"prompt_token_ids": draw.choices(range(_VOCABULARY), k=n)} for n in lens]
+    start, *rests = (
+        draw.choices(range(_VOCABULARY), k=n) for n in (shared, *(n - shared for n in lens))
+    )
+    prompts = [{"prompt_token_ids": start + rest} for rest in rests]
     sampling = SamplingParams(
         temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False
     )
     llm.generate(prompts, sampling, use_tqdm=False)
 
 
-def _step_ms(llm: Any, lens: list[int]) -> float:
+def _step_ms(llm: Any, lens: list[int], shared: int) -> float:
     replay, times = torch.cuda.CUDAGraph.replay, []
 
     def timed(graph: torch.cuda.CUDAGraph) -> None:
@@ -130,9 +139,9 @@ def _step_ms(llm: Any, lens: list[int]) -> float:
         times.append(start.elapsed_time(end) / _REPLAYS)
 
     # With their prompts cached, all requests start to decode in the same step.
-    _generate(llm, lens, 1)
+    _generate(llm, lens, 1, shared)
     torch.cuda.CUDAGraph.replay = timed  # type: ignore[method-assign, assignment]
-    _generate(llm, lens, 6)
+    _generate(llm, lens, 6, shared)
     torch.cuda.CUDAGraph.replay = replay  # type: ignore[method-assign]
     if not times:
         raise PerfError("vLLM replayed no graph")
@@ -140,12 +149,13 @@ def _step_ms(llm: Any, lens: list[int]) -> float:
 
 
 def _work(model: Model, backend: str) -> None:
+    os.environ[SHARE_PREFIXES] = str(int(backend != _APART))
     with tempfile.TemporaryDirectory() as folder:
         llm = _start(model, backend, folder)
         _generate(llm, [5000, 50], 4)
         print(f"{_REPLY}null", flush=True)
         input()
-        times = {name: _step_ms(llm, lens) for name, lens in model.batches.items()}
+        times = {name: _step_ms(llm, lens, model.prompt) for name, lens in model.batches.items()}
         print(_REPLY + json.dumps(times), flush=True)
 
 
@@ -159,18 +169,22 @@ def _reply(worker: subprocess.Popen[str]) -> Any:
     raise PerfError("vLLM stopped:\n" + "".join(log))
 
 
-def _compare(name: str, workers: list[subprocess.Popen[str]]) -> dict[str, Any]:
-    times = []
-    for worker in workers:
+def _compare(name: str, workers: dict[str, subprocess.Popen[str]]) -> dict[str, Any]:
+    times = {}
+    for backend, worker in workers.items():
         print(file=worker.stdin, flush=True)
-        times.append(_reply(worker))
-    ours, theirs = times
-    rival = MODELS[name].rival
+        times[backend] = _reply(worker)
+    (_, ours), *others = times.items()
     for batch in ours:
-        print(f"{name}, {batch}: xsplit {ours[batch]:.3f} ms, {rival} {theirs[batch]:.3f} ms")
-    speed_up = statistics.geometric_mean(theirs[batch] / ours[batch] for batch in ours)
-    print(f"{name}: xsplit is {speed_up:.3f} times as fast in the geometric mean", flush=True)
-    return {"xsplit": ours, rival: theirs}
+        print(
+            f"{name}, {batch}:", ", ".join(f"{key} {ms[batch]:.3f} ms" for key, ms in times.items())
+        )
+    for backend, theirs in others:
+        speed_up = statistics.geometric_mean(theirs[batch] / ours[batch] for batch in ours)
+        print(
+            f"{name}: {speed_up:.3f} times as fast as {backend} in the geometric mean", flush=True
+        )
+    return times
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -188,8 +202,10 @@ def _run(args: argparse.Namespace) -> None:
             stack.callback(worker.kill)
             return worker
 
-        workers = [launch(args.model, backend) for backend in ("xsplit", MODELS[args.model].rival)]
-        for worker in workers:
+        model = MODELS[args.model]
+        backends = ["xsplit", model.rival, *[_APART] * bool(model.prompt)]
+        workers = {backend: launch(args.model, backend) for backend in backends}
+        for worker in workers.values():
             _reply(worker)
         print("The engines are ready.", flush=True)
         while args.wait_for and not args.wait_for.exists():

@@ -144,6 +144,7 @@ _BLOCKS: dict[str, tuple[str, Callable[[Record], str]]] = {
     "split counts": ("studies", _sweep),
     "short sparse": ("studies", _short_sparse),
     "table width": ("studies", _study("table_width", "tokens")),
+    "shared fraction": ("studies", _study("shared_fraction", "shared")),
     "host time": ("studies", _study("host_time", "case")),
     "cliffs": ("studies", _study("cliffs", "change")),
     "together and apart": ("studies", _study("together_and_apart", "chunk, policy")),

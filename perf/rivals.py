@@ -66,6 +66,31 @@ def _flashinfer_ragged(w: Workload) -> Contender:
     return lambda layer: wrapper.run(w.q, w.paged[layer])
 
 
+def flashinfer_cascade(w: Workload) -> Contender | None:
+    """It is handed the tree, and runs on the fa2 kernels, which split long keys."""
+    import flashinfer
+
+    if not w.case.shared:
+        return None
+    shape, space, q = w.case.shape, _workspace(w), w.q.flatten(0, 1)
+    wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(len(w.levels), space)
+    wrapper._batch_prefill_wrappers = [
+        flashinfer.BatchPrefillWithPagedKVCacheWrapper(space, "NHD", backend="fa2")
+        for _ in w.levels
+    ]
+    in_last_page = [w.page] * len(w.case.shared) + [(w.case.lens[0] - 1) % w.page + 1]
+    wrapper.plan(
+        [w.indices(range(0, len(q) + 1, len(q) // len(level))) for level in w.levels],
+        [w.indices(range(0, level.numel() + 1, level.size(1))) for level in w.levels],
+        [level.flatten() for level in w.levels],
+        [w.indices([n] * len(level)) for n, level in zip(in_last_page, w.levels, strict=True)],
+        *(shape.q_heads, shape.kv_heads, shape.head_dim, w.page),
+        q_data_type=q.dtype,
+        kv_data_type=w.paged[0][0].dtype,
+    )
+    return lambda layer: wrapper.run(q, w.paged[layer])
+
+
 def _flashinfer_any(w: Workload) -> Contender:
     return _flashinfer_ragged(w) if w.case.from_engine else flashinfer(w)
 
@@ -193,6 +218,7 @@ class Rival(NamedTuple):
 RIVALS = (
     Rival("FlashInfer", "decode", "flashinfer", _flashinfer_any, serves_engines=True),
     Rival("FlashInfer, 2K splits", "decode", "flashinfer", _flashinfer_fixed_splits),
+    Rival("FlashInfer's cascade", "decode", "flashinfer", flashinfer_cascade),
     Rival("XQA", "decode", "flashinfer", _xqa),
     Rival(FLASH_ATTENTION_3, "decode", "fa3_fwd_interface", _flash_attention_3),
     Rival("cuDNN*", "decode", "torch", partial(_sdpa, SDPBackend.CUDNN_ATTENTION)),

@@ -27,9 +27,9 @@ class Step(Workload):
         parts = self._projected.split([batch * q_len * n for n in heads])
         self.q, self._k, self._v = (part.view(batch, q_len, -1, shape.head_dim) for part in parts)
         self.calls = [call.changed(q=self.q) for call in self.calls]
-        self._table, self._before = self.calls[0]["block_table"], self.calls[0]["seq_lens"] - q_len
+        self._pages, self._before = self.calls[0]["block_table"], self.calls[0]["seq_lens"] - q_len
         positions = self._before[:, None] + torch.arange(q_len, device=self.device)
-        pages = self._table.gather(1, positions // self.page)
+        pages = self._pages.gather(1, positions // self.page)
         self._positions = positions.flatten()
         self._slots = (pages * self.page + positions % self.page).flatten()
         speeds = _ROTARY_BASE ** -(torch.arange(0, shape.head_dim, 2) / shape.head_dim)
@@ -70,7 +70,7 @@ class Step(Workload):
     def drop_in(self, num_splits: int | None) -> Contender:
         function = xsplit.compat.flash_attn_with_kvcache
         return self._appending(
-            function, self.paged, block_table=self._table, num_splits=num_splits or 0
+            function, self.paged, block_table=self._pages, num_splits=num_splits or 0
         )
 
     def flash_attention_3(self) -> Contender:

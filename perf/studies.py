@@ -14,7 +14,7 @@ import xsplit
 from xsplit._runtime.timing import call_microseconds
 
 from . import gpu, reports, rivals, runner, scaling
-from .case import Case
+from .case import Case, tree_case
 from .isolation import Attempt, Record
 from .scaling import Study
 from .suite import LLAMA8, QWEN3, select
@@ -26,6 +26,8 @@ STEP_TABLES = tuple(xsplit.StepTable({512: 32, 6144: middle}, 256) for middle in
 FITTED, PRODUCTION = "fitted", "128K"
 _TABLE_KEYS = {FITTED: 0, PRODUCTION: ENGINE_TABLE_KEYS}
 _HOST_BURSTS, _HOST_CALLS = 10, 200
+_SHARING_REQUESTS, _SHARING_KEYS = 64, 4096
+_SHARED_KEYS = (0, 256, 1024, 2048, 3072, 3584, 3968)
 _CLIFF_BASE = Case("base", LLAMA8, (8192,) * 16)
 
 
@@ -61,6 +63,25 @@ def _table_widths(case: Case, attempt: Attempt) -> Record:
 def table_width() -> Study:
     for length in (512, 4096, 100000):
         yield str(length), partial(_table_widths, Case("", QWEN3, (length,)))
+
+
+def _sharing(case: Case, attempt: Attempt) -> Record:
+    w = Workload(case)
+    found = w.find_prefixes()
+    steps: dict[str, Callable[[], float]] = {
+        "xsplit": partial(_time, w, prefixes=found),
+        "without prefixes": partial(_time, w, prefixes=None),
+        "finding": lambda: round(call_microseconds(lambda _: w.find_prefixes(found), 1), 2),
+    }
+    if find_spec("flashinfer") and (cascade := rivals.flashinfer_cascade(w)):
+        steps["FlashInfer's cascade"] = lambda: round(call_microseconds(cascade, w.layers), 2)
+    return _each(steps, attempt)
+
+
+def shared_fraction() -> Study:
+    for keys in _SHARED_KEYS:
+        levels = [(1, keys)] * bool(keys) + [(_SHARING_REQUESTS, _SHARING_KEYS - keys)]
+        yield f"{keys / _SHARING_KEYS:.0%}", partial(_sharing, tree_case("", LLAMA8, *levels))
 
 
 def _host_microseconds(make: Callable[[], Contender]) -> float:
@@ -146,7 +167,15 @@ def cliffs() -> Study:
 
 STUDIES: dict[str, Callable[[], Study]] = {
     study.__name__: study
-    for study in (split_counts, short_sparse, table_width, host_time, cliffs, *scaling.STUDIES)
+    for study in (
+        split_counts,
+        short_sparse,
+        table_width,
+        shared_fraction,
+        host_time,
+        cliffs,
+        *scaling.STUDIES,
+    )
 }
 
 

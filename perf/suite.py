@@ -7,7 +7,7 @@ import torch
 import xsplit
 
 from . import PerfError, random_shapes
-from .case import DROP_IN, STEP, Case, engine_case, gqa_shape, sparse_case
+from .case import DROP_IN, STEP, Case, engine_case, gqa_shape, sparse_case, tree_case
 
 _CHAT_MIX = (21000,) * 2 + (7300,) * 5 + (2900,) * 11 + (1100,) * 17 + (190,) * 13
 _K = 1024
@@ -79,6 +79,13 @@ _STEPS = (
     Case("llama8-b16-1k", LLAMA8, (_K,) * 16),
     Case("llama8-b4-2k-q4", LLAMA8, (2 * _K,) * 4, q_len=4),
 )
+_TREES = (
+    tree_case("one-prompt", LLAMA8, (1, 6 * _K), (48, 400)),
+    tree_case("rollouts", QWEN3, (12, 2 * _K), (96, 800)),
+    tree_case("agents", LLAMA8, (1, _K), (6, 5 * _K), (72, 250)),
+    tree_case("fp8", gqa_shape(32, 8, fp8=True), (3, 6 * _K), (60, 600)),
+    tree_case("mla-h16", MLA16, (1, 12 * _K), (40, 700)),
+)
 _FP8 = torch.float8_e4m3fn
 _NVFP4 = xsplit.GqaShape(32, 8, 128, torch.bfloat16, torch.uint8)
 _MLA8 = xsplit.MlaShape(16, torch.bfloat16, _FP8)
@@ -104,6 +111,7 @@ SUITE = (
     *(case.within("engine batches", "engine") for case in _ENGINE),
     *(case.within("many rows", "rows") for case in _MANY_ROWS),
     *(case.within("latent, 17 to 64 rows", "mid") for case in _LATENT_ROWS),
+    *(case.within("shared prefixes", "shared") for case in _TREES),
     *(case.within(STEP, "step") for case in _STEPS),
     *(case.within(DROP_IN, "drop-in") for case in _STEPS),
     *(case.within("narrow caches", "narrow") for case in _NARROW),

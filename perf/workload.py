@@ -48,9 +48,21 @@ class Workload:
     def indices(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int32, device=self.device)
 
+    def _page_ids(self, counts: list[int]) -> Tensor:
+        """Of all requests, one after another. A tree's requests lie in its order."""
+        if not self.case.shared:
+            return torch.randperm(sum(counts), device=self.device)
+        sizes = [(nodes, keys // self.page) for nodes, keys in self.case.shared]
+        sizes.append((len(counts), counts[0] - sum(pages for _, pages in sizes)))
+        totals = [nodes * pages for nodes, pages in sizes]
+        ids = torch.randperm(sum(totals), device=self.device).split(totals)
+        self.levels = [self.indices(own.view(size)) for own, size in zip(ids, sizes, strict=True)]
+        rows = [level.repeat_interleave(len(counts) // len(level), 0) for level in self.levels]
+        return torch.cat(rows, 1).flatten()
+
     def _table(self, table_keys: int) -> Tensor:
         counts = [-(-n // self.page) for n in self.case.lens]
-        self.page_ids = self.indices(torch.randperm(sum(counts), device=self.device))
+        self.page_ids = self.indices(self._page_ids(counts))
         self.page_indptr = self.indices([0, *accumulate(counts)])
         # Some rivals need a table whose width is a multiple of 8.
         width = -(-max(*counts, table_keys // self.page) // 8) * 8
@@ -65,7 +77,7 @@ class Workload:
         shared["block_table"] = self._table(table_keys)
         if self.case.from_engine:
             shared |= {"cu_seqlens_q": self.query_bounds, "max_q_len": self.case.max_q_len}
-        lead = (self.layers, len(self.page_ids), self.page)
+        lead = (self.layers, int(self.page_ids.max()) + 1, self.page)
         if not isinstance(shape, xsplit.GqaShape):
             caches = self._normal(*lead, shape.head_dim).to(shape.kv_dtype or shape.dtype)
             return [Call("mla_decode", shared | {"kv_cache": cache}) for cache in caches]
@@ -143,7 +155,15 @@ class Workload:
 
     def xsplit(self, **options: Any) -> Contender:
         operator = getattr(xsplit, self.calls[0].operator)
+        if self.case.shared and (options.get("plan") is None or options["plan"].policy == "tuned"):
+            options = {"prefixes": self.find_prefixes()} | options
         return lambda layer: operator(**self.calls[layer].arguments, **options)
+
+    def find_prefixes(self, out: Any = None) -> Any:
+        shape, call = self.case.shape, self.calls[0]
+        assert not isinstance(shape, xsplit.SparseShape)
+        tables = call["seq_lens"], call["block_table"]
+        return xsplit.find_prefixes(shape, *tables, page_size=self.page, out=out)
 
     def gated(self, plan_record: str) -> Contender:
         """xsplit on a stored plan, once it has passed the gate's bounds on this workload."""

@@ -7,4 +7,5 @@ constexpr int kRows = XSPLIT_ROWS;  // (query, head) pairs that a block holds
 constexpr int kTile = XSPLIT_TILE;  // keys; splits begin at multiples of it
 constexpr int kGap = XSPLIT_GAP;    // what beginning a request costs a block, in tiles
 constexpr int kSpreadBytes = XSPLIT_SPREAD_BYTES;
+constexpr bool kTakesGroups = XSPLIT_TAKES_GROUPS;
 constexpr bool kFolds = kSpreadBytes > 0;

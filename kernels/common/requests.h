@@ -1,7 +1,7 @@
 // A request's queries and keys, read from the live lengths, and its passes.
 #pragma once
 
-#include "common/operands.h"
+#include "common/prefixes.h"
 
 // One index list of a sparse row.
 struct List {
@@ -17,6 +17,20 @@ struct List {
   }
 };
 
+// An int, or else a 0 that takes no room.
+template <bool kKept>
+struct Optional {
+  int value;
+  DEVICE operator int() const { return value; }
+  DEVICE void operator=(int own) { value = own; }
+};
+
+template <>
+struct Optional<false> {
+  DEVICE operator int() const { return 0; }
+  DEVICE void operator=(int) {}
+};
+
 // A whole request, or one pass of it: a run of its queries, and the keys that those see.
 struct Request {
   int index = 0, first_token = 0, q_len = 0;
@@ -26,10 +40,15 @@ struct Request {
   int earlier = 0;                     // the request's queries before this pass
   int whole_begin = 0, whole_end = 0;  // `begin` and `end` of the whole request
   i64 origin = 0, extra_origin = 0;    // the first entry in each index list
+  // Of its tokens' keys; above 0 it is a group.
+  [[no_unique_address]] Optional<kTakesGroups> part = {};
 
   template <bool kSparse>
   DEVICE static Request load(const Args& args, int index) {
-    Request r = kSparse ? listed(args, index) : paged(args, index);
+    Request r = kSparse               ? listed(args, index)
+                : !takes_groups(args) ? paged(args, index)
+                : index < args.batch  ? private_part(args, index)
+                                      : group(args, index - args.batch);
     r.whole_begin = r.begin, r.whole_end = r.end;
     return r;
   }
@@ -48,8 +67,27 @@ struct Request {
   DEVICE Row row(const Args& args, int kv_head, u32 number) const {
     const int query = number / args.group, token = first_token + query;
     const int head = (kv_head - query) * args.group + number;
+    if (takes_groups(args) && part) {
+      const int member = Prefixes(args).member(token);
+      const int request = divide_small(member, args.batch_tokens);
+      return {token, head, request, member - request * args.batch_tokens};
+    }
     return args.cu_seqlens_q ? Row{token, head, token, 0}
                              : Row{token, head, index, earlier + query};
+  }
+
+  // Calls `write(i, record)` for the records that a query's splits `first` to `stop` fill, on a
+  // line with groups. The private part also clears those of the levels that it does not use.
+  template <class Write>
+  DEVICE void record_part(const Args& args, int query, int first, int stop, Write write) const {
+    const Prefixes prefixes(args);
+    const int token = first_token + query, slot = token + first * args.split_slots;
+    write(part ? part * args.tokens + prefixes.member(token) : token,
+          int2{slot, slot + stop - first});
+    UNROLL for (int level = 0; level < kPrefixParts - 1; ++level) {
+      if (!part && !prefixes.of_request(index, kEntryParts + level * kPartWords + kPartEnd, 1))
+        write((1 + level) * args.tokens + token, int2{0, 0});
+    }
   }
 
   // Queries `from` to `to` of a whole request.
@@ -91,6 +129,26 @@ struct Request {
       const i64 start = load_whole_index(args.seq_starts, index, flags & kSeqStartsInt64);
       r.begin = clamp<i64>(start, 0, length);
     }
+    r.narrow_to_window(args);
+    return r;
+  }
+
+  DEVICE static Request private_part(const Args& args, int index) {
+    const int begin = Prefixes(args).of_request(index, kEntryPrivate, args.max_keys);
+    Request r = paged(args, index);
+    r.begin = begin;
+    r.narrow_to_window(args);
+    return r;
+  }
+
+  // Its keys come before every member's new tokens, so all its queries see them all.
+  DEVICE static Request group(const Args& args, int number) {
+    const auto field = [&](int i, int most) { return Prefixes(args).of_group(number, i, most); };
+    const int place = field(kGroupPlace, args.group_tokens);
+    Request r{field(kGroupOwner, args.batch - 1), args.tokens + place,
+              field(kGroupTokens, args.group_tokens - place), field(kGroupBegin, args.max_keys),
+              field(kGroupEnd, args.max_keys)};
+    r.position = r.end, r.part = max(1, field(kGroupPart, kPrefixParts - 1));
     r.narrow_to_window(args);
     return r;
   }

@@ -55,6 +55,7 @@ class Schedule {
                              ? cut_share(args, request, split, from, to)
                              : take_fixed<kRuns>(args, request, split, from, to);
       if (!found) continue;
+      split.has_other_parts = takes_groups(args);
       split.first_tile = request.first_tile() + from.x;
       split.main_tiles = to.x - from.x;
       split.first_extra_tile = kSparse ? from.y : 0;
@@ -97,9 +98,10 @@ class Schedule {
   }
 
   DEVICE static Load<u64> load_of_passes(const Args& args, int index) {
-    const Request whole = Request::load<kSparse>(args, min(index, args.batch - 1));
+    const int requests = line_requests(args);
+    const Request whole = Request::load<kSparse>(args, min(index, requests - 1));
     const Passes passes(args, whole);
-    const int end = index < args.batch ? passes.to : 0;
+    const int end = index < requests ? passes.to : 0;
     Load<u64> load = {};
     NO_UNROLL for (int query = passes.from; query < end; query += args.pass_tokens) {
       load.tiles += passes.at(args, whole, query).cost(), ++load.passes;
@@ -121,10 +123,11 @@ class Schedule {
 
   template <class LoadOf>
   DEVICE void find_share(const Args& args, LoadOf load_of) {
+    const int requests = line_requests(args);
     const auto first = load_of(lane_id());
     u64 tiles = first.tiles, passes = first.passes;
     u32 longest = first.tiles;
-    _Pragma("unroll 2") for (int base = kLanes; base < args.batch; base += kLanes) {
+    _Pragma("unroll 2") for (int base = kLanes; base < requests; base += kLanes) {
       const auto load = load_of(base + lane_id());
       tiles += load.tiles, passes += load.passes, longest = max(longest, u32(load.tiles));
     }
@@ -157,14 +160,15 @@ class Schedule {
   // Finds the request that holds a position of the line, a warp of requests at a time.
   template <class Count, class LoadOf>
   DEVICE void find_request(const Args& args, u64 position, Count own, LoadOf load_of) {
-    for (Count sum; request_ + kLanes < args.batch && position >= (sum = warp_sum(own));) {
+    const int requests = line_requests(args);
+    for (Count sum; request_ + kLanes < requests && position >= (sum = warp_sum(own));) {
       position -= sum;
       request_ += kLanes;
       own = load_of(request_ + lane_id()).with_gaps(gap_);
     }
-    const Count ends = prefix_sum(own, args.batch);
+    const Count ends = prefix_sum(own, requests);
     const int lane = first_lane(ends > Count(position));
-    request_ = min(request_ + lane, args.batch - 1);
+    request_ = min(request_ + lane, requests - 1);
     offset_ = i64(from_lane(ends - own, lane)) + gap_ - i64(position);
   }
 
@@ -178,7 +182,7 @@ class Schedule {
       leave(args, request);
     }
     // Many requests in a row may belong to another launch.
-    const int ahead = request_ + 1 + lane_id(), last = args.batch - 1;
+    const int ahead = request_ + 1 + lane_id(), last = line_requests(args) - 1;
     const bool taken = Passes(args, Request::load<kSparse>(args, min(ahead, last))).any();
     request_ += 1 + first_lane(taken || lane_id() == kLanes - 1), query_ = 0;
     if (request_ > last) share_ = offset_;

@@ -23,6 +23,7 @@ from ..._spec.variants.triton import Constants, constants_of
 from ..._spec.variants.triton_small import SMALL_KERNELS
 from ..._spec.variants.variant import Variant
 from .args import FIELDS, Args
+from .find_prefixes import xsplit_find_prefixes
 from .merge import xsplit_merge
 from .merge_states import xsplit_merge_states
 from .split import xsplit_split
@@ -37,6 +38,7 @@ KERNELS = {
     "write_nvfp4.py": xsplit_write_nvfp4,
     "write_latents.py": xsplit_write_latents,
     "merge_states.py": xsplit_merge_states,
+    "find_prefixes.py": xsplit_find_prefixes,
 }
 TYPES = {"Q": "*i8", "q": "i64", "i": "i32", "I": "u32", "f": "fp32"}
 _ALIGNMENT = 16

@@ -8,7 +8,8 @@ import triton.language as tl
 
 from .args import Args, Rows, clamp, given, has, load_index
 from .device import NEG_INF, wait_for_inputs
-from .results import finish, finite_or_zero, partial_of, record_of
+from .prefixes import PARTS, count_groups
+from .results import finish, finite_or_zero, partial_of, record_of, slot_of
 from .schedule import BALANCED
 
 
@@ -21,37 +22,64 @@ def _has_owner(args: Args, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _no_splits(cfg: tl.constexpr) -> tl.tuple:
+    """A running max, the ways' totals and the output."""
+    zeros = tl.zeros([cfg.ways], tl.float32), tl.zeros([cfg.dims], tl.float32)
+    return tl.full([], NEG_INF, tl.float32), zeros[0], zeros[1]
+
+
+@triton.jit
+def _add_slots(
+    args: Args, state: tl.tuple, slot: tl.tensor, live: tl.tensor, head: tl.tensor, dims: tl.tensor
+) -> tl.tuple:
+    """Empty splits change no bit."""
+    running_max, total, out = state
+    partial_lse, partial_out = partial_of(args, slot, head)
+    lse = tl.load(partial_lse, live, NEG_INF)
+    part = tl.load(partial_out[:, None] + dims, live[:, None] & (dims < args.value_dim), 0.0)
+    new_max = tl.maximum(running_max, tl.max(lse))
+    base = finite_or_zero(new_max)
+    decay, weight = tl.exp2(running_max - base), tl.exp2(lse - base)
+    added = tl.sum(tl.where(weight[:, None] == 0, 0.0, part * weight[:, None]), 0)
+    return new_max, total * decay + weight, out * decay + added
+
+
+@triton.jit
 def _merge_splits(
     args: Args,
     token: tl.tensor,
     head: tl.tensor,
-    first_dim: tl.tensor,
+    dims: tl.tensor,
     first: tl.tensor,
     stop: tl.tensor,
     cfg: tl.constexpr,
 ) -> tl.tuple:
-    """The normalised output `[1, dims]` and base-2 lse `[1]`. Empty splits change no bit."""
-    running_max = tl.full([], NEG_INF, tl.float32)
-    total = tl.zeros([cfg.ways], tl.float32)
-    out = tl.zeros([cfg.dims], tl.float32)
-    dims = first_dim + tl.arange(0, cfg.dims)[None, :]
+    state = _no_splits(cfg)
     # Fixed splits keep their place in the sum when a window drops earlier ones.
     origin = tl.where(args.mode == BALANCED, first, first & -cfg.ways)
     for start in range(origin, stop, cfg.ways):
         number = start + tl.arange(0, cfg.ways)
         live = (number >= first) & (number < stop)
-        partial_lse, partial_out = partial_of(args, token, head, number)
-        lse = tl.load(partial_lse, live, NEG_INF)
-        part = tl.load(partial_out[:, None] + dims, live[:, None] & (dims < args.value_dim), 0.0)
-        new_max = tl.maximum(running_max, tl.max(lse))
-        base = finite_or_zero(new_max)
-        decay, weight = tl.exp2(running_max - base), tl.exp2(lse - base)
-        total = total * decay + weight
-        out = out * decay + tl.sum(tl.where(weight[:, None] == 0, 0.0, part * weight[:, None]), 0)
-        running_max = new_max
-    row_total = tl.sum(total)
-    row_lse = tl.zeros([1], tl.float32) + running_max + tl.log2(row_total)
-    return out[None, :] * (1 / row_total), row_lse
+        state = _add_slots(args, state, slot_of(args, token, number), live, head, dims)
+    return state
+
+
+@triton.jit
+def _merge_parts(
+    args: Args, token: tl.tensor, head: tl.tensor, dims: tl.tensor, cfg: tl.constexpr
+) -> tl.tuple:
+    """Of a batch that shares prefixes."""
+    state = _no_splits(cfg)
+    for part in range(tl.where(_has_owner(args, token), PARTS, 0)):
+        record = record_of(args, part * args.tokens + token)
+        first = tl.load(record)
+        count = clamp(tl.load(record + 1) - first, args.part_teams)
+        for start in range(0, count, cfg.ways):
+            number = start + tl.arange(0, cfg.ways)
+            slot = first.to(tl.int64) + number * args.part_split_slots
+            live = (number < count) & (slot >= 0) & (slot < args.part_slots)
+            state = _add_slots(args, state, slot, live, head, dims)
+    return state
 
 
 @triton.jit
@@ -61,14 +89,22 @@ def xsplit_merge(args: Args, cfg: tl.constexpr) -> None:
     first_dim = (tl.program_id(0) - head * head_blocks) * cfg.dims
     kv_head, row = head // args.group, tl.zeros([1], tl.int32)
     wait_for_inputs(cfg)
+    dims, grouped = first_dim + tl.arange(0, cfg.dims)[None, :], count_groups(args) > 0
     token = args.token_begin + tl.program_id(1)
     while token < args.token_end:
         # Bad query bounds can leave a record unwritten, and it must not lead out of scratch.
         first = clamp(tl.load(record_of(args, token)), args.split_limit)
         count = clamp(tl.load(record_of(args, token) + 1), args.split_limit) - first
         count = tl.where(_has_owner(args, token), tl.maximum(count, 0), 0)
-        if count != 1:
-            out, lse = _merge_splits(args, token, head, first_dim, first, first + count, cfg)
+        if grouped | (count != 1):
+            if grouped:
+                running_max, totals, sums = _merge_parts(args, token, head, dims, cfg)
+            else:
+                stop = first + count
+                running_max, totals, sums = _merge_splits(args, token, head, dims, first, stop, cfg)
+            total = tl.sum(totals)
+            lse = tl.zeros([1], tl.float32) + running_max + tl.log2(total)
+            out = sums[None, :] * (1 / total)
             origin = token // args.batch_tokens
             query = token - origin * args.batch_tokens
             rows = Rows(origin, kv_head, row + query, row + token, row + head, row == 0)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from .args import Args, clamp, given, has, load_index, load_words
+from .prefixes import count_groups, entry_of, group_of, line_requests, place
 
 
 class Request(NamedTuple):
@@ -86,8 +87,52 @@ def _in_tiles(
 
 
 @triton.jit
+def _group_field(args: Args, index: tl.tensor, name: tl.constexpr, most: tl.tensor) -> tl.tensor:
+    number = index - args.batch
+    live = (number >= 0) & (number < count_groups(args))
+    return clamp(tl.load(group_of(args.prefixes, args.batch, number) + place(name), live, 0), most)
+
+
+@triton.jit
+def group_part(args: Args, index: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """Which part of its tokens' keys a request of the line is. A private one is 0."""
+    return _group_field(args, index, "Group.PART", most)
+
+
+@triton.jit
+def _read_part(args: Args, index: tl.tensor, cfg: tl.constexpr) -> Request:
+    """A request's private part, or a group. A group's queries see all its keys."""
+    private = index < args.batch
+    owner = tl.where(private, index, _group_field(args, index, "Group.OWNER", args.batch - 1))
+    own = _read_whole(args, owner, cfg)
+    first = _group_field(args, index, "Group.PLACE", args.group_tokens)
+    q_len = tl.where(
+        private, own.q_len, _group_field(args, index, "Group.TOKENS", args.group_tokens - first)
+    )
+    begin = tl.load(entry_of(args.prefixes, owner) + place("Entry.PRIVATE"))
+    begin = tl.where(private, begin, _group_field(args, index, "Group.BEGIN", args.max_keys))
+    end = tl.where(private, own.end, _group_field(args, index, "Group.END", args.max_keys))
+    position = tl.where(private, own.position, end)
+    begin, end = _seen_keys(args, tl.maximum(begin, 0), end, position, q_len > 0)
+    first_tile, main_tiles, cost = _in_tiles(begin, end, own.extra_tiles, cfg)
+    return Request(
+        index, tl.where(private, own.first_token, args.tokens + first), q_len, position,
+        own.first_query, q_len, begin, end, own.extra, first_tile, main_tiles, own.extra_tiles,
+        cost, own.main_start, own.extra_start,
+    )  # fmt: skip
+
+
+@triton.jit
 def read_request(args: Args, index: tl.tensor, cfg: tl.constexpr) -> Request:
-    """A whole request. `index` is one or a vector of them."""
+    """A whole request of the line. `index` is one or a vector of them."""
+    if cfg.grouped:
+        return _read_part(args, index, cfg)
+    else:
+        return _read_whole(args, index, cfg)
+
+
+@triton.jit
+def _read_whole(args: Args, index: tl.tensor, cfg: tl.constexpr) -> Request:
     live = index < args.batch
     zero = index * 0
     if cfg.sparse:
@@ -122,24 +167,24 @@ def read_request(args: Args, index: tl.tensor, cfg: tl.constexpr) -> Request:
 
 
 @triton.jit
-def taken_queries(args: Args, whole: Request) -> tl.tuple:
+def taken_queries(args: Args, whole: Request, cfg: tl.constexpr) -> tl.tuple:
     """The range of a request's queries that this launch takes."""
     first = tl.maximum(args.token_begin - whole.first_token, 0)
     stop = tl.minimum(args.token_end - whole.first_token, whole.q_len)
     routed = (whole.q_len >= args.least_q_len) & (whole.q_len <= args.most_q_len)
-    return first, tl.where(routed & (whole.index < args.batch), stop, 0)
+    return first, tl.where(routed & (whole.index < line_requests(args, cfg)), stop, 0)
 
 
 @triton.jit
-def count_passes(args: Args, whole: Request) -> tl.tensor:
-    first, stop = taken_queries(args, whole)
+def count_passes(args: Args, whole: Request, cfg: tl.constexpr) -> tl.tensor:
+    first, stop = taken_queries(args, whole, cfg)
     return tl.cdiv(tl.maximum(stop - first, 0), args.pass_tokens)
 
 
 @triton.jit
 def pass_of(args: Args, whole: Request, turn: tl.tensor, cfg: tl.constexpr) -> Request:
     """Pass `turn` of a request, which may hold no query. Without `pass_tokens` it holds all."""
-    first, stop = taken_queries(args, whole)
+    first, stop = taken_queries(args, whole, cfg)
     begin, end = whole.begin, whole.end
     if cfg.sparse:
         first = first * 0  # its one query is taken or not, so it needs no turn
@@ -149,6 +194,8 @@ def pass_of(args: Args, whole: Request, turn: tl.tensor, cfg: tl.constexpr) -> R
         stop = tl.where(args.pass_tokens > 0, tl.minimum(first + args.pass_tokens, stop), stop)
         if not cfg.tree:
             end = tl.where(has(args, "causal"), whole.position + stop, end)
+        if cfg.grouped:
+            end = tl.minimum(end, whole.end)
         begin, end = _seen_keys(args, begin, end, whole.position + first, first < stop)
     first_tile, main_tiles, cost = _in_tiles(begin, end, whole.extra_tiles, cfg)
     return Request(

@@ -14,9 +14,13 @@ def record_of(args: Args, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def partial_of(args: Args, token: tl.tensor, head: tl.tensor, number: tl.tensor) -> tl.tuple:
+def slot_of(args: Args, token: tl.tensor, number: tl.tensor) -> tl.tensor:
+    return token.to(tl.int64) * args.token_slots + number.to(tl.int64) * args.split_slots
+
+
+@triton.jit
+def partial_of(args: Args, slot: tl.tensor, head: tl.tensor) -> tl.tuple:
     """Points at the lse and the output of one split of a row."""
-    slot = token.to(tl.int64) * args.token_slots + number.to(tl.int64) * args.split_slots
     row = slot * args.q_heads + head
     lse = (args.scratch + args.partial_lse_offset).to(tl.pointer_type(tl.float32))
     out = (args.scratch + args.partial_out_offset).to(tl.pointer_type(tl.float32))

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from .args import Args, Rows, given, has, load_float, load_scale, row_offset, widen
 from .device import LN_2, LOG2_E, SLAB, tanh
+from .prefixes import member
 from .requests import Request
 
 
@@ -25,7 +26,12 @@ def rows_of(
     origin = tl.where(given(args.cu_seqlens_q), request.first_token, request.index)
     # A sparse row's count of queries is a constant, which takes no register.
     live = query < (request.q_len if cfg.sparse else request.query_stop)
-    return Rows(origin, kv_head, query, request.first_token + query, head, live)
+    token = request.first_token + query
+    if cfg.grouped:
+        own = member(args, token)
+        origin = own // args.batch_tokens
+        query = own - origin * args.batch_tokens
+    return Rows(origin, kv_head, query, token, head, live)
 
 
 @triton.jit
@@ -90,7 +96,8 @@ def visible(
     else:
         # Beyond every row's end, a key that is not live needs no test of its own in each row.
         keys = tl.where(live, first_key + tl.arange(0, cfg.tile), 2**31 - 1)[:, None]
-        after = request.position + rows.query + 1
+        query = rows.token - request.first_token if cfg.grouped else rows.query
+        after = request.position + query + 1
         begin = tl.where(args.window > 0, after - args.window, 0)
         end = tl.where(has(args, "causal"), after, request.end)
         return (keys >= begin[None, :]) & (keys < end[None, :])

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ..._spec import abi
 from .args import Args, clamp
+from .prefixes import line_requests
 from .requests import Request, count_passes, pass_of, read_request, taken_queries
 
 BALANCED = tl.constexpr(abi.Mode.BALANCED.value)
@@ -124,9 +125,9 @@ def _passes_between(args: Args, begin: tl.tensor, end: tl.tensor, cfg: tl.conste
     """The first request and turn, the visits, and where the passes that touch a part lie."""
     first, first_turn, visits = args.batch * 0, args.batch * 0, args.batch * 0
     passed, low, high = begin * 0, begin * 0, begin * 0
-    for base in range(0, args.batch, _SCAN):
+    for base in range(0, line_requests(args, cfg), _SCAN):
         whole = read_request(args, base + tl.arange(0, _SCAN), cfg)
-        turns = tl.max(count_passes(args, whole))
+        turns = tl.max(count_passes(args, whole, cfg))
         tiles = _tiles_of_passes(args, whole, turns, cfg)
         place = passed + tl.cumsum(tiles, 0) - tiles
         behind = place + tiles <= begin
@@ -149,9 +150,9 @@ def _passes_between(args: Args, begin: tl.tensor, end: tl.tensor, cfg: tl.conste
 @triton.jit
 def _share_of_passes(args: Args, team: tl.tensor, cfg: tl.constexpr) -> Share:
     total, passes = team.to(tl.int64) * 0, team * 0
-    for base in range(0, args.batch, _SCAN):
+    for base in range(0, line_requests(args, cfg), _SCAN):
         whole = read_request(args, base + tl.arange(0, _SCAN), cfg)
-        counts = count_passes(args, whole)
+        counts = count_passes(args, whole, cfg)
         total += tl.sum(_tiles_of_passes(args, whole, tl.max(counts), cfg))
         passes += tl.sum(counts)
     # The line may be empty. A share that lies beyond its end has no visits.
@@ -174,7 +175,9 @@ def _deals_requests(args: Args) -> tl.tensor:
 @triton.jit
 def find_share(args: Args, team: tl.tensor, cfg: tl.constexpr) -> Share:
     zero = team * 0
-    if _deals_requests(args):
+    if cfg.grouped:
+        share = _share_of_passes(args, team, cfg)
+    elif _deals_requests(args):
         visits = zero + 1
         if args.batch != args.teams:
             visits = tl.cdiv(args.batch - team, args.teams)
@@ -194,9 +197,11 @@ def rest_of(
 ) -> Share:
     """The share without its first visit, to `request`. It leaves little to keep in registers."""
     zero = team * 0
-    index, turn = share.first + tl.where(_deals_requests(args), args.teams, 1), zero
+    # `_deals_requests`, with a term that is always 0, so that the stride takes no register.
+    deals = args.split_limit + args.pass_tokens + tl.minimum(share.visits, 0) == 1
+    index, turn = share.first + tl.where(deals, args.teams, 1), zero
     if not cfg.sparse:
-        _, stop = taken_queries(args, request)
+        _, stop = taken_queries(args, request, cfg)
         stays = request.query_stop < stop
         index, turn = tl.where(stays, share.first, index), tl.where(stays, share.first_turn + 1, 0)
     return Share(index, turn, share.visits - 1, zero, share.after, team, share.last_team)
@@ -280,7 +285,7 @@ def find_split(
     main_shift, extra_shift = low * 0, all_main
     if args.mode == POSITIONAL:
         low = _chunk_start(args, number)
-        high = tl.where(number == cut.stop - 1, 2**30, _chunk_start(args, number + 1))
+        high = tl.where(number == args.step_splits[0] - 1, 2**30, _chunk_start(args, number + 1))
         main_shift, extra_shift = request.first_tile, low * 0
     main_first = clamp(low - main_shift, all_main)
     main_tiles = clamp(high - main_shift, all_main) - main_first

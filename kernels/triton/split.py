@@ -8,8 +8,9 @@ import triton.language as tl
 from .args import Args, Rows
 from .caches import fetch, locate
 from .device import NEG_INF, SLAB, dot, narrow, wait_for_inputs
-from .requests import Request, pass_of, read_request
-from .results import finish, finite_or_zero, partial_of, record_of
+from .prefixes import PARTS, member, part_of, place, stands_by
+from .requests import Request, group_part, pass_of, read_request
+from .results import finish, finite_or_zero, partial_of, record_of, slot_of
 from .rows import load_bias, load_q, load_slopes, rows_of, soft_cap, visible
 from .schedule import Cut, Split, cut_pass, find_share, find_split, rest_of
 
@@ -122,17 +123,42 @@ def _attend(args: Args, request: Request, split: Split, rows: Rows, cfg: tl.cons
 
 
 @triton.jit
+def _record(args: Args, row: tl.tensor, first: tl.tensor, stop: tl.tensor, live: tl.tensor) -> None:
+    tl.store(record_of(args, row), first, live)
+    tl.store(record_of(args, row) + 1, stop, live)
+
+
+@triton.jit
+def _record_part(args: Args, index: tl.tensor, token: tl.tensor, cut: Cut, live: tl.tensor) -> None:
+    """The private part also clears the records of the levels that its request does not use."""
+    slot = token + cut.first * args.split_slots
+    own = group_part(args, index, PARTS - 1) * args.tokens + member(args, token)
+    _record(args, own, slot, slot + cut.stop - cut.first, live)
+    for level in tl.static_range(PARTS - 1):
+        end = tl.load(
+            part_of(args.prefixes, index, level) + place("Part.END"), index < args.batch, 1
+        )
+        _record(args, (1 + level) * args.tokens + token, slot, slot, live & (end == 0))
+
+
+@triton.jit
+def _record_splits(args: Args, request: Request, rows: Rows, cut: Cut, cfg: tl.constexpr) -> None:
+    """The team that has a pass's first split tells the merge which splits its tokens have."""
+    live = rows.live & (rows.head == 0) & (cut.mine == cut.first) & (args.merges != 0)
+    if cfg.grouped:
+        _record_part(args, request.index, rows.token, cut, live)
+    else:
+        _record(args, rows.token, cut.first, cut.stop, live)
+
+
+@triton.jit
 def _store(
-    args: Args, rows: Rows, cut: Cut, number: tl.tensor, out: tl.tuple, lse: tl.tensor
+    args: Args, rows: Rows, number: tl.tensor, is_final: tl.tensor, out: tl.tuple, lse: tl.tensor
 ) -> None:
-    records = rows.live & (rows.head == 0) & (number == cut.first) & (args.merges != 0)
-    record = record_of(args, rows.token)
-    tl.store(record, cut.first, records)
-    tl.store(record + 1, cut.stop, records)
-    if cut.stop - cut.first == 1:
+    if is_final:
         finish(args, rows, out, lse, 0)
     else:
-        partial_lse, partial_out = partial_of(args, rows.token, rows.head, number)
+        partial_lse, partial_out = partial_of(args, slot_of(args, rows.token, number), rows.head)
         width: tl.constexpr = out[0].shape[1]
         for slab in tl.static_range(len(out)):
             dims = slab * width + tl.arange(0, width)[None, :]
@@ -148,6 +174,8 @@ def xsplit_split(args: Args, cfg: tl.constexpr) -> None:
     first_row = (tl.program_id(0) - kv_head * args.row_tiles) * cfg.rows
     team = tl.program_id(1)
     wait_for_inputs(cfg)
+    if not cfg.sparse and stands_by(args):
+        return
     share = find_share(args, team, cfg)
     # Whatever is computed ahead of the loop over tiles takes registers from it. So nothing may be
     # hoisted out of these loops, and a term that is always 0 has the rows found anew afterwards.
@@ -156,7 +184,8 @@ def xsplit_split(args: Args, cfg: tl.constexpr) -> None:
         request = pass_of(args, whole, share.first_turn, cfg)
         if first_row < tl.maximum(request.query_stop - request.first_query, 0) * args.group:
             cut = cut_pass(args, team, share, whole, request, cfg)
-            origin = cut.origin
+            _record_splits(args, request, rows_of(args, request, kv_head, first_row, cfg), cut, cfg)
+            origin, is_final = cut.origin, False if cfg.grouped else cut.stop - cut.first == 1
             for own in tl.range(cut.mine, cut.mine_stop, disable_licm=True):
                 number = tl.cast(own, tl.int32)
                 split = find_split(args, request, origin, cut, number, cfg)
@@ -165,5 +194,5 @@ def xsplit_split(args: Args, cfg: tl.constexpr) -> None:
                 rows = rows_of(args, request, kv_head, first_row, cfg)
                 out, lse = _attend(args, request, split, rows, cfg)
                 rows = rows_of(args, request, kv_head, first_row + tl.minimum(split.tiles, 0), cfg)
-                _store(args, rows, cut, number, out, lse)
+                _store(args, rows, number, is_final, out, lse)
         share = rest_of(args, team, share, request, cfg)

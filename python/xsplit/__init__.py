@@ -1,7 +1,15 @@
 """Split-KV decode attention for NVIDIA and AMD GPUs."""
 
 from . import _pickled_names, compat, distributed, integrations, reference
-from ._api import decode, merge_states, mla_decode, sparse_decode, write_kv, write_latents
+from ._api import (
+    decode,
+    find_prefixes,
+    merge_states,
+    mla_decode,
+    sparse_decode,
+    write_kv,
+    write_latents,
+)
 from ._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -13,6 +21,7 @@ from ._errors import (
 )
 from ._planning.plan import Plan
 from ._planning.rules import SplitConfig, StepTable
+from ._problem.prefixes import Prefixes
 from ._problem.shapes import GqaShape, MlaShape, SparseShape
 from ._problem.sparse_kv import SparseKV
 from ._problem.writes import Rotary
@@ -30,6 +39,7 @@ __all__ = [
     "GqaShape",
     "MlaShape",
     "Plan",
+    "Prefixes",
     "Rotary",
     "SparseKV",
     "SparseShape",
@@ -41,6 +51,7 @@ __all__ = [
     "compat",
     "decode",
     "distributed",
+    "find_prefixes",
     "integrations",
     "merge_states",
     "mla_decode",

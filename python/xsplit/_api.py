@@ -17,9 +17,20 @@ from ._planning.choices import NumSplits
 from ._planning.plan import Plan
 from ._problem.arguments import DECODE, MLA, SPARSE, SPARSE_FIELDS, Binding, sparse_fields
 from ._problem.call_checks.narrow import joined_query
+from ._problem.prefixes import (
+    NO_PREFIXES,
+    PREFIX_FIELDS,
+    Prefixes,
+    Search,
+    least_saved_keys,
+    prefix_fields,
+    result_for,
+)
+from ._problem.shapes import GqaShape, MlaShape
 from ._problem.sparse_kv import SparseKV
 from ._problem.states import Parts, flattened
 from ._problem.writes import LatentWrite, Rotary, kv_write
+from ._runtime import prefixes as searches
 from ._runtime import states, writes
 from ._runtime.call import COMMON, prepare
 
@@ -81,6 +92,7 @@ def decode(
     num_splits: NumSplits | None = None,
     backend: str | None = None,
     plan: Plan | None = None,
+    prefixes: Prefixes | None = None,
 ) -> Any:
     """Attention of each request's newest tokens over its KV cache.
 
@@ -91,12 +103,13 @@ def decode(
     """
     if cupy.is_array(q):
         return cupy.call(decode, q, locals())
-    arguments = (
+    arguments: tuple[Any, ...] = (
         q, k_cache, v_cache, seq_lens, block_table, page_indptr, seq_starts, cu_seqlens_q,
         max_q_len, scale, causal, window, draft_mask, softcap, sinks, rel_bias, alibi_slopes,
         k_scale, v_scale, k_block_scales, v_block_scales, out, return_lse, policy, num_splits,
         backend, plan,
     )  # fmt: skip
+    arguments += NO_PREFIXES if prefixes is None else prefix_fields(prefixes)
     return _run(_DECODE, arguments, out, plan)
 
 
@@ -118,6 +131,7 @@ def mla_decode(
     num_splits: NumSplits | None = None,
     backend: str | None = None,
     plan: Plan | None = None,
+    prefixes: Prefixes | None = None,
 ) -> Any:
     """Latent attention: `q [B, (Q,) H, 576]` over one shared head, `kv_cache [pages, P, 576]`.
 
@@ -128,10 +142,11 @@ def mla_decode(
         if cupy.is_array(_first_of(q)):
             return cupy.call(mla_decode, _first_of(q), locals())
         q = joined_query(q)
-    arguments = (
+    arguments: tuple[Any, ...] = (
         q, kv_cache, seq_lens, block_table, page_indptr, cu_seqlens_q, max_q_len, scale, causal,
         kv_scale, out, return_lse, policy, num_splits, backend, plan,
     )  # fmt: skip
+    arguments += NO_PREFIXES if prefixes is None else prefix_fields(prefixes)
     return _run(_MLA, arguments, out, plan)
 
 
@@ -163,9 +178,36 @@ def sparse_decode(
     return _run(_SPARSE, arguments + sparse_fields(main, extra), out, plan)
 
 
-_DECODE = Binding(DECODE, [*signature(decode).parameters])
-_MLA = Binding(MLA, [*signature(mla_decode).parameters])
+_DECODE = Binding(DECODE, [*signature(decode).parameters, *PREFIX_FIELDS])
+_MLA = Binding(MLA, [*signature(mla_decode).parameters, *PREFIX_FIELDS])
 _SPARSE = Binding(SPARSE, [*signature(sparse_decode).parameters, *SPARSE_FIELDS])
+
+
+def find_prefixes(
+    shape: GqaShape | MlaShape,
+    seq_lens: Tensor,
+    block_table: Tensor,
+    *,
+    page_size: int,
+    page_indptr: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_q_len: int = 1,
+    out: Prefixes | None = None,
+) -> Prefixes:
+    """Find the requests that begin with the same pages, so that attention reads those once.
+
+    Call it once a step, and pass the result to every layer as `prefixes`. `out` is an earlier
+    result to refill, so that graphs which read it stay valid. It does not synchronise.
+    """
+    if cupy.is_array(seq_lens):
+        return cupy.call(find_prefixes, seq_lens, locals())
+    found = result_for(shape, seq_lens, cu_seqlens_q is not None, (page_size, max_q_len), out)
+    search = Search(
+        found._words, seq_lens, block_table, page_indptr, cu_seqlens_q, found._page_size,
+        found._q_len, least_saved_keys(shape, seq_lens.device),
+    )  # fmt: skip
+    (compile_small if is_compiling() or _in_dispatch_mode() else searches).find_prefixes(search)
+    return found
 
 
 def merge_states(outs: Parts, lses: Parts) -> tuple[Tensor, Tensor]:

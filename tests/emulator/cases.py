@@ -64,7 +64,7 @@ def split_variants(backend):
         pytest.param(target, variant, id=f"{target}-{variant.name}")
         for target in AMD_TARGETS
         for variant in variants(TARGETS[target], backend)
-        if variant.serves
+        if variant.serves and not variant.defines.get("grouped")
     ]
 
 

@@ -2,8 +2,10 @@
 
 from functools import cache
 
+import torch
+
 from xsplit._problem.checks.tensors import span_bytes
-from xsplit._runtime import drivers, wheels
+from xsplit._runtime import drivers, prefixes, small, states, wheels, writes
 from xsplit._runtime.backends.native import NativeBackend
 from xsplit._runtime.backends.triton import TritonBackend
 
@@ -64,6 +66,25 @@ class EmulatedDriver:
             return run
 
         return prepare_watched
+
+
+def watch_small_kernels(driver, monkeypatch):
+    """A launch may touch only its call's tensors, and the results that are then made for it."""
+    new_empty = torch.Tensor.new_empty
+
+    def allow(tensor):
+        driver._regions.append(Region(tensor.data_ptr(), span_bytes(tensor), True))
+        return tensor
+
+    def prepare(make, call, backend):
+        driver._regions = []
+        for tensor in filter(torch.is_tensor, call):
+            allow(tensor)
+        return small.prepare(make, call, backend)
+
+    for module in (prefixes, states, writes):
+        monkeypatch.setattr(module, "prepare", prepare)
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *a, **k: allow(new_empty(*a, **k)))
 
 
 def install(monkeypatch, folder, facts):

@@ -73,6 +73,12 @@ def random_prompts(longest):
     return [tokens(3), shared + tokens(9), tokens(longest), shared + tokens(40), shared + tokens(1)]
 
 
+def prompts_with_one_start(count, length):
+    draw = random.Random(1)
+    start = draw.choices(range(3, VOCABULARY), k=length)
+    return [start + draw.choices(range(3, VOCABULARY), k=1 + index) for index in range(count)]
+
+
 def make(kind, folder, engine):
     """Writes the model of a kind: "gqa", "sinks" (with windows), "mla" or "sparse"."""
     if kind == "gqa":

@@ -141,7 +141,10 @@ def test_decode_under_torch_compile(serve):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr("xsplit.integrations.sglang._setup.announce", lambda *facts: None)
+    def announce(log, shape, policy, *facts):
+        return xsplit.plan(shape, max_rows=1, policy=policy)
+
+    monkeypatch.setattr("xsplit.integrations.sglang._setup.announce", announce)
     monkeypatch.setitem(
         ATTENTION_BACKENDS, "triton", lambda runner: SimpleNamespace(needs_cpu_seq_lens=True)
     )

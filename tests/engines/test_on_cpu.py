@@ -78,7 +78,9 @@ def test_windows_and_sinks_over_an_fp8_cache(engine, options, tmp_path):
 @ENGINES
 def test_dense_mla(engine, tmp_path):
     model = checkpoints.make("mla", tmp_path / "model", engine)
-    _, calls = check(engine, model, checkpoints.random_prompts(200), tmp_path)
+    prompts = checkpoints.random_prompts(200)[:3] + checkpoints.prompts_with_one_start(5, 280)
+    _, calls = check(engine, model, prompts, tmp_path)
+    assert max(call["shared_keys"] for call in calls) == 256
     assert {call["operator"] for call in calls} == {"mla_decode"}
 
 

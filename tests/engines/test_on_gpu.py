@@ -73,6 +73,22 @@ def test_generation_in_graphs(case, tmp_path):
     assert any(results[1].cached)
 
 
+@pytest.mark.parametrize("engine", OPTIONS)
+def test_graphs_read_a_shared_prompt_once(engine, tmp_path):
+    """The prompt is long enough that sharing it pays on a GPU."""
+    model = checkpoints.make("gqa", tmp_path / "model", engine)
+    prompts = checkpoints.prompts_with_one_start(8, 4096)
+    own = {"vllm": {"max_model_len": 8192}, "sglang": TRITON | {"context_length": 8192}}[engine]
+    rounds = [runs.batch(prompts[:1], new_tokens=1), runs.batch(prompts, new_tokens=NEW_TOKENS)]
+    _, (_, result) = runs.generate(
+        engine, "cuda", model.folder, tmp_path, OPTIONS[engine] | own, rounds
+    )
+    gap = model.gap(prompts, result.tokens)
+    print(f"{engine}-shared: gap {gap:.3f}")
+    assert gap <= checkpoints.MAX_GAP
+    assert max(call["shared_keys"] for call in replayed(result)) == 4096
+
+
 def test_vllm_gives_the_same_bits_alone_and_in_a_batch(tmp_path):
     model = checkpoints.make("gqa", tmp_path / "model", "vllm")
     prompts = checkpoints.random_prompts(1500)

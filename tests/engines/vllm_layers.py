@@ -97,10 +97,14 @@ class Step:
                 yield slice(start, stop), pages * PAGE + at % PAGE
 
 
-def build(config, layer, step):
+def builder_for(config, layer):
     spec = MLAAttentionSpec(block_size=PAGE, num_kv_heads=1, head_size=576, dtype=torch.bfloat16)
     builder = layer.get_attn_backend().get_builder_cls()
-    return builder(spec, [layer.layer_name], config, torch.device("cpu")).build(0, step.common)
+    return builder(spec, [layer.layer_name], config, torch.device("cpu"))
+
+
+def build(config, layer, step):
+    return builder_for(config, layer).build(0, step.common)
 
 
 @pytest.fixture
@@ -288,12 +292,32 @@ def test_captured_metadata_follows_vllms_buffers(configured, q_len):
     with configured("gqa") as config:
         gqa = Gqa(config)
         captured = Step([q_len] * 4, [q_len] * 4, 4 * q_len)
-        metadata = build(config, gqa.layer, captured)
+        builder = builder_for(config, gqa.layer)
+        metadata = builder.build(0, captured.common)
         assert metadata.calls[0].cu_seqlens_q is None
         later = Step([200, 77, 0, 0], [q_len, q_len, 0, 0], 4 * q_len)
         for name in ("query_start_loc", "seq_lens", "block_table_tensor"):
             getattr(captured.common, name).copy_(getattr(later.common, name))
+        builder.build(0, captured.common)
         gqa.check(later, metadata)
+
+
+@pytest.mark.parametrize("switch", ["1", "0"])
+def test_a_captured_step_follows_what_later_ones_share(configured, monkeypatch, switch):
+    monkeypatch.setenv("XSPLIT_SHARE_PREFIXES", switch)
+    with configured("gqa", torch.float16, enable_prefix_caching=True) as config:
+        gqa, step = Gqa(config), Step([330, 300, 290, 260], [1] * 4, 4)
+        builder = builder_for(config, gqa.layer)
+        captured = builder.build(0, step.common)
+        q, _ = gqa.fill(step)
+        step.common.block_table_tensor[:, :4] = step.common.block_table_tensor[0, :4].clone()
+        builder.build(0, step.common)
+        with xsplit.trace() as calls:
+            out = gqa.attend(q, captured)
+    for rows, slots in step.requests():
+        k, v = gqa.cache.flatten(0, 1)[slots].split(64, -1)
+        expected.assert_close(out[rows], expected.attention(q[rows], k, v, SCALE)[0])
+    assert calls[0].shared_keys() == 256 * int(switch)
 
 
 def mla_layer(config, heads=4, latent=512, **options):

@@ -39,8 +39,8 @@ constexpr int kCopyWarps = 2;
 
 // With more than two warpgroups, an equal share of the registers is too small for the rows.
 constexpr bool kDealsRegisters = kGroups > 2;
-constexpr int kLoaderRegisters = 72, kWidenerRegisters = 56;
-constexpr int kRowRegisters = kGroups == 4 ? 192 : 216;
+constexpr int kLoaderRegisters = 88, kWidenerRegisters = 56;
+constexpr int kRowRegisters = kGroups == 4 ? 184 : 208;
 
 // The widest output leaves no registers for the queries.
 constexpr bool kHoldsQueries = kValueDims <= 128;

@@ -59,13 +59,15 @@ class WarpKeys {
  public:
   static constexpr int kSteps = 4;
 
-  DEVICE static WideIndex look_up(const LatentKeys& keys, int first_step) {
-    return keys.look_up(first_step + lane_id() / 8, own_key());
+  DEVICE static WideIndex look_up(const LatentKeys& keys, const RingMemory& shared,
+                                  int first_step) {
+    return keys.look_up(first_step + lane_id() / 8, own_key(shared));
   }
 
   DEVICE WarpKeys() {}
-  DEVICE WarpKeys(const LatentKeys& keys, int first_step, WideIndex found) {
-    const LatentKey key = keys.locate(first_step + lane_id() / 8, own_key(), found);
+  DEVICE WarpKeys(const LatentKeys& keys, const RingMemory& shared, int first_step,
+                  WideIndex found) {
+    const LatentKey key = keys.locate(first_step + lane_id() / 8, own_key(shared), found);
     record_ = key.record.present ? key.record.bytes : nullptr;
     scales_ = key.scales;
   }
@@ -85,7 +87,10 @@ class WarpKeys {
   }
 
  private:
-  DEVICE static int own_key() { return first_row_of_warp() + lane_id() % 8; }
+  DEVICE static int own_key(const RingMemory& shared) {
+    const unsigned thread = shared.thread() - kGroupThreads;
+    return thread / 32 * 8 + thread % 8;
+  }
 
   // Every other "v32" record begins amid a sector, and keeps that place: see TileAddress.
   DEVICE static int lead_of(const char* record) {
@@ -176,10 +181,10 @@ class Feed {
         shared_(shared),
         keys_(args, shared.walk.request, shared.walk.split),
         steps_(steps_of(shared.walk.request, shared.walk.split)) {
-    const WideIndex first = WarpKeys::look_up(keys_, 0);
-    found_ = WarpKeys::look_up(keys_, WarpKeys::kSteps);
+    const WideIndex first = WarpKeys::look_up(keys_, shared, 0);
+    found_ = WarpKeys::look_up(keys_, shared, WarpKeys::kSteps);
     load_queries(args, shared.walk.request, shared.walk.rows, shared, turn.stage());
-    located_ = WarpKeys(keys_, 0, first);
+    located_ = WarpKeys(keys_, shared, 0, first);
 #pragma unroll 1
     for (int step = 0; step < kStages; ++step) {
       turn = turn.next();
@@ -202,8 +207,8 @@ class Feed {
       return;
     }
     if (step > 0 && step % WarpKeys::kSteps == 0) {
-      located_ = WarpKeys(keys_, step, found_);
-      found_ = WarpKeys::look_up(keys_, step + WarpKeys::kSteps);
+      located_ = WarpKeys(keys_, shared_, step, found_);
+      found_ = WarpKeys::look_up(keys_, shared_, step + WarpKeys::kSteps);
     }
     leads_ |= located_.copy(args_, shared_, step, stage) << 8;
   }

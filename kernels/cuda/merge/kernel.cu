@@ -3,6 +3,7 @@
 // A column is four dims of one head. `merge_ways` threads of a block share a column's splits. No
 // counter or clean scratch is needed. The other ways add only zeros to a token whose splits are one
 // batch, so each way can take another such token with no change in any bit.
+#include "common/prefixes.h"
 #include "cuda/merge/state.cuh"
 
 namespace merge {
@@ -72,6 +73,24 @@ class Column {
     if (spans_warps()) __syncthreads();
   }
 
+  // The same for a token of a batch that shares prefixes.
+  DEVICE void merge_parts(int token, const PartSlots& slots, RowExtras extras) const {
+    State state;
+    NO_UNROLL for (int base = 0; base < slots.count(); base += kBatch << way_bits_) {
+      Batch<kBatch> batch = {};
+      UNROLL for (int i = 0; i < kBatch; ++i) {
+        const int slot = slots[base + kBatch * way_ + i];
+        const i64 index = i64{slot} * args_.q_heads + head_;
+        batch.lses[i] = slot < 0 ? -kInfinity : load_global(Scratch::lse(args_, index));
+        if (slot >= 0) batch.outs[i] = load_global<float4>(Scratch::out(args_, index) + dim_);
+      }
+      __syncwarp();
+      state.add(batch, [](int) { return true; });
+    }
+    join_and_write(RowPlace::final(args_, row(token)), state, extras);
+    if (spans_warps()) __syncthreads();
+  }
+
   // Each way takes a token of its own, if it has one.
   DEVICE void merge_apart(bool has_token, int token, Splits splits, RowExtras extras) const {
     const Row own = row(token);
@@ -138,6 +157,24 @@ DEVICE void merge_by_records(const Args& args, int way_bits) {
   }
 }
 
+// For a call with prefixes. It is false where the plain split kernel worked.
+DEVICE bool merge_by_parts(const Args& args, int way_bits) {
+  const Column column(args, way_bits);
+  wait_for_predecessor();
+  let_successor_launch();
+  const RowExtras extras = column.extras();
+  const OwnedTokens owned(args);
+  const auto slots_of = [&](int token) {
+    return PartSlots(args, token, owned.hold(token),
+                     [&](int i) { return Scratch::records(args)[i]; });
+  };
+  if (!Prefixes(args).groups()) return false;
+  NO_UNROLL for (int token = blockIdx.y; token < args.tokens; token += gridDim.y) {
+    column.merge_parts(token, slots_of(token), extras);
+  }
+  return true;
+}
+
 // A small merge's time is latency. This finds every address while the split kernel runs, and then
 // fetches the `count` splits that a request is likely to have beside its record, not after it.
 // It is false where the record names others.
@@ -181,6 +218,7 @@ DEVICE bool merge_by_guess(const Args& args, int count) {
 KERNEL {
   using namespace merge;
   const int way_bits = 31 - __clz(args.merge_ways);
+  if (args.role != kAlways && merge_by_parts(args, way_bits)) return;
   if constexpr (kGuesses) {
     let_successor_launch_early(args);
     // Those of a lone request, or of each in a batch of equal ones.

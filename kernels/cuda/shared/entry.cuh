@@ -26,6 +26,7 @@ DEVICE void specialised(const Args& args, Body body) {
   if (rare) return body(args);
   Args common = args;
   for_each_rare(common, [](auto& value) { value = {}; });
+  if (kTakesGroups) __builtin_assume(common.role != kGrouped);  // its line has passes
   common.flags &= ~kRareFlags;
   common.step_keys[0] = INT_MAX;
   body(common);
@@ -92,6 +93,10 @@ DEVICE void for_each_split(const Args& args, Work work, Park park = nullptr) {
   const RowTile rows(args);
   if (reads_lengths<kSparse>(args)) wait_for_predecessor();
   if (!kSparse) prefetch_tables(args);
+  if (!kSparse && !kFolds && args.role != kAlways) {
+    let_successor_launch();
+    if (stands_by(args)) return;
+  }
   // The successor starts no earlier, or calls would queue up on the SMs without end.
   const auto begin = [] {
     if (kSparse) wait_for_predecessor();

@@ -14,7 +14,9 @@ DEVICE void record_splits(const Args& args, const Schedule<kSparse>& schedule,
                              : int2{split.number, schedule.end_number(args, request, split)};
 #pragma unroll 1
   for (int query = lane_id(); query < request.q_len; query += 32) {
-    Scratch::records(args)[request.first_token + query] = record;
+    const auto write = [&](int i, int2 own) { Scratch::records(args)[i] = own; };
+    takes_groups(args) ? request.record_part(args, query, record.x, record.y, write)
+                       : write(request.first_token + query, record);
   }
   if (kFolds && args.spread_limit && lane_id() == 0)
     Scratch::places(args)[request.index] = spread ? split.number : -1;

@@ -200,6 +200,7 @@ DEVICE void merge_waves(const Args& args, const Request& request, const Split& s
 
 KERNEL {
   SHARED WaveShared shared[kWaves];
+  if (stands_by(arguments())) return;
   Schedule</*kSparse=*/false> schedule(arguments());
   Request request;
   Split split;

@@ -105,6 +105,7 @@ KERNEL {
   SHARED SliceStage stages[kWaves];
   SHARED Exchange::Shared exchanged;
   Exchange exchange(exchanged);
+  if (!kSparse && stands_by(arguments())) return;
   Schedule<kSparse> schedule(arguments());
   Request request;
   Split split;

@@ -2,6 +2,7 @@
 //
 // A column is four dims of one head. `merge_ways` lanes share a column's splits, each keeps an
 // online softmax over its own, and shuffles join them. No barrier, counter or clean scratch.
+#include "common/prefixes.h"
 #include "hip/shared/results.h"
 
 namespace merge {
@@ -19,7 +20,28 @@ struct State {
     sum *= factor;
     out *= factor;
   }
+
+  // `fetch(i, lse, out)` reads one partial result, or -inf and zeros.
+  template <class Fetch>
+  DEVICE void add_batch(Fetch fetch) {
+    float lses[kBatch], largest = running_max;
+    float4 outs[kBatch];
+    UNROLL for (int i = 0; i < kBatch; ++i) fetch(i, lses[i], outs[i]);
+    UNROLL for (float lse : lses) largest = max(largest, lse);
+    rebase(largest);
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      const float weight = fast_exp2(lses[i] - largest);
+      sum += weight;
+      out = add_scaled(out, outs[i], weight);
+    }
+  }
 };
+
+DEVICE void read_partial(const Partial& from, bool live, int dim, float& lse, float4& out) {
+  const float stored = load<float>(or_zeros(live, from.lse));
+  lse = live ? stored : -kInfinity;
+  out = load<float4>(or_zeros(live, from.out + 4 * dim));
+}
 
 DEVICE State merge_own_splits(const Args& args, const Row& row, int dim, int way, int first,
                               int end) {
@@ -30,22 +52,23 @@ DEVICE State merge_own_splits(const Args& args, const Row& row, int dim, int way
   Partial next(args, row, origin + way);
   State state;
   NO_UNROLL for (int base = origin; base < end; base += kBatch * ways) {
-    float lses[kBatch], largest = state.running_max;
-    float4 outs[kBatch];
-    UNROLL for (int i = 0; i < kBatch; ++i) {
-      const bool live = u32(base + i * ways + way - first) < u32(end - first);
-      const float lse = load<float>(or_zeros(live, next.lse));
-      lses[i] = live ? lse : -kInfinity;
-      outs[i] = load<float4>(or_zeros(live, next.out + 4 * dim));
+    state.add_batch([&](int i, float& lse, float4& out) {
+      read_partial(next, u32(base + i * ways + way - first) < u32(end - first), dim, lse, out);
       next.lse += lse_step, next.out += lse_step * u32(args.value_dim);
-    }
-    UNROLL for (float lse : lses) largest = max(largest, lse);
-    state.rebase(largest);
-    UNROLL for (int i = 0; i < kBatch; ++i) {
-      const float weight = fast_exp2(lses[i] - largest);
-      state.sum += weight;
-      state.out = add_scaled(state.out, outs[i], weight);
-    }
+    });
+  }
+  return state;
+}
+
+DEVICE State merge_own_parts(const Args& args, const Row& row, int dim, int way) {
+  const PartSlots slots(args, row.token, OwnedTokens(args).hold(row.token),
+                        [&](int i) { return load_constant<int2>(record_address(args, i)); });
+  State state;
+  NO_UNROLL for (int base = 0; base < slots.count(); base += kBatch * args.merge_ways) {
+    state.add_batch([&](int i, float& lse, float4& out) {
+      const int slot = slots[base + i * args.merge_ways + way];
+      read_partial({args, u64{u32(slot)} * u32(args.q_heads) + row.head}, slot >= 0, dim, lse, out);
+    });
   }
   return state;
 }
@@ -64,6 +87,7 @@ DEVICE void join_ways(State& state, int wave_columns) {
 
 KERNEL {
   const Args& args = arguments();
+  const bool grouped = stands_by(args);  // it has the arguments of the plain split kernel
   const u32 wave_columns = kLanes >> __builtin_ctz(args.merge_ways);
   const u32 way = lane_id() >> __builtin_ctz(wave_columns);
   const u32 column =
@@ -79,9 +103,10 @@ KERNEL {
     const int first = clamp(record.x, 0, args.split_limit);
     const int end =
         OwnedTokens(args).hold(token) ? clamp(record.y, first, args.split_limit) : first;
-    if (end - first == 1) continue;
+    if (end - first == 1 && !grouped) continue;
     const Row row{int(token), head, int(token / args.batch_tokens), int(token % args.batch_tokens)};
-    State state = merge_own_splits(args, row, dim, way, first, end);
+    State state = grouped ? merge_own_parts(args, row, dim, way)
+                          : merge_own_splits(args, row, dim, way, first, end);
     join_ways(state, wave_columns);
     if (!writes) continue;
     const Normaliser normaliser(state.running_max, state.sum);

@@ -9,8 +9,10 @@ DEVICE char* record_address(const Args& args, int token) { return args.scratch +
 struct Partial {
   char *lse, *out;
 
-  DEVICE Partial(const Args& args, const Row& row, u32 split) {
-    const u64 index = partial_index(args, row, split);
+  DEVICE Partial(const Args& args, const Row& row, u32 split)
+      : Partial(args, partial_index(args, row, split)) {}
+
+  DEVICE Partial(const Args& args, u64 index) {
     lse = args.scratch + args.partial_lse_offset + 4 * index;
     out = args.scratch + args.partial_out_offset + 4 * index * u32(args.value_dim);
   }

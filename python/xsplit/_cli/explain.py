@@ -6,11 +6,15 @@ from collections import defaultdict
 
 import torch
 
+from .._eager.prefixes import find_prefixes
 from .._errors import ArgumentError
 from .._planning.choices import parse_rule, resolve_options
 from .._planning.explain import Explanation, explain
+from .._planning.groups import Sharing
 from .._planning.policies import POLICIES
+from .._planning.rules import ceil_div
 from .._problem.checks.scalars import MAX_KEYS, MAX_ROWS, integer
+from .._problem.prefixes import Search, least_saved_keys
 from .._problem.shapes import GqaShape, MlaShape, Shape, SparseShape
 from .._spec.formats import (
     FP8_DTYPES,
@@ -20,6 +24,7 @@ from .._spec.formats import (
     SPARSE_FORMATS,
     dtype_name,
 )
+from .._spec.prefixes import GRAIN, buffer_words
 from .._spec.targets import NAMED_DEVICES, DeviceFacts
 from .text import size, table
 
@@ -27,8 +32,8 @@ _HALVES = [dtype_name(dtype) for dtype in HALF_DTYPES]
 _KV_DTYPES = {dtype_name(dtype): dtype for dtype in (*HALF_DTYPES, *FP8_DTYPES)}
 _KV_DTYPES["nvfp4"] = NVFP4_DTYPES[0]
 _FLAGS_OF = {
-    "decode": {"kv_heads", "head_dim", "dtype", "kv_dtype", "q_len", "window"},
-    "mla": {"dtype", "kv_dtype", "head_dim", "q_len"},
+    "decode": {"kv_heads", "head_dim", "dtype", "kv_dtype", "q_len", "window", "shared"},
+    "mla": {"dtype", "kv_dtype", "head_dim", "q_len", "shared"},
     "sparse": {"format", "kv_dtype", "head_dim", "extra"},
 }
 _MOST_LINES = 12
@@ -46,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv-dtype", choices=_KV_DTYPES, help="of the cache (default: that of q)")
     add("--q-len", type=int, help="queries a request (default: 1)")
     add("--window", type=int, help="decode")
+    add("--shared", help="a tree of prefixes, like 1x8k,4x2k: 8k for all, then 2k in 4 groups")
     add("--format", choices=SPARSE_FORMATS, help="sparse (default: v4)")
     add("--extra", type=int, help="sparse: entries of each row's extra list")
     add("--max-seq-len", type=int, help="what the table addresses (default: the longest request)")
@@ -63,17 +69,31 @@ def _device(name: str) -> DeviceFacts:
     raise ArgumentError(f"--device must be one of {', '.join(NAMED_DEVICES)}, got {name!r}")
 
 
-def _lens(text: str) -> list[int]:
-    lens: list[int] = []
+def _runs(flag: str, text: str) -> list[tuple[int, int]]:
+    """Counts and lengths."""
+    runs = []
     for item in text.lower().split(","):
         # A leading zero is most likely a thousands separator's doing, as in 100,000.
         if not (found := re.fullmatch(r"\s*(?:(\d+)\s*x\s*)?(0|[1-9]\d*)(k?)\s*", item)):
-            raise ArgumentError(f"--lens takes items like 4096, 4k or 63x700, got {item!r}")
+            raise ArgumentError(f"{flag} takes items like 4096, 4k or 63x700, got {item!r}")
         length = integer(
-            "a length in --lens", int(found[2]) * (1024 if found[3] else 1), 0, MAX_KEYS
+            f"a length in {flag}", int(found[2]) * (1024 if found[3] else 1), 0, MAX_KEYS
         )
-        lens += [length] * integer("a count in --lens", int(found[1] or 1), 1, MAX_ROWS)
-    return lens
+        runs.append((integer(f"a count in {flag}", int(found[1] or 1), 1, MAX_ROWS), length))
+    return runs
+
+
+def _sharing(shape: Shape, lens: list[int], q_len: int, tree: str) -> Sharing:
+    """What a GPU finds, where each level's groups divide the batch evenly and in order."""
+    requests = torch.arange(len(lens))[:, None]
+    table, depth = requests.repeat(1, ceil_div(max(1, *lens), GRAIN)), 0
+    for count, keys in _runs("--shared", tree):
+        table[:, depth // GRAIN : (depth + keys) // GRAIN] = requests * count // len(lens)
+        depth += keys
+    words = torch.empty(buffer_words(len(lens), q_len), dtype=torch.int32)
+    least = least_saved_keys(shape, torch.device("cuda"))
+    find_prefixes(Search(words, torch.tensor(lens), table, None, None, GRAIN, q_len, least))
+    return Sharing.read(words, len(lens))
 
 
 def _shape(args: argparse.Namespace) -> Shape:
@@ -105,22 +125,26 @@ def _splits_by_length(found: Explanation, lens: list[int]) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    facts, lens, shape = _device(args.device), _lens(args.lens), _shape(args)
+    facts = _device(args.device)
+    lens = [length for count, length in _runs("--lens", args.lens) for _ in range(count)]
+    shape = _shape(args)
     rule = None if args.num_splits is None else parse_rule("--num-splits", args.num_splits)
 
     def optional(flag: str, low: int, high: int) -> int | None:
         value = getattr(args, flag)
         return None if value is None else integer(f"--{flag.replace('_', '-')}", value, low, high)
 
+    q_len = optional("q_len", 1, MAX_ROWS) or 1
     found = explain(
         facts,
         shape,
         resolve_options(args.policy, rule, None),
         lens,
-        optional("q_len", 1, MAX_ROWS) or 1,
+        q_len,
         optional("window", 1, MAX_KEYS),
         optional("max_seq_len", max(1, *lens), MAX_KEYS),
         optional("extra", 0, MAX_KEYS) or 0,
+        None if args.shared is None else _sharing(shape, lens, q_len, args.shared),
     )
     layout, route, kernel = found.launch.layout, found.route, found.route.kernel
     per_sm = (
@@ -143,6 +167,13 @@ def run(args: argparse.Namespace) -> int:
     }
     if found.passed_over:
         lines["backend"] = f"Triton serves this, since {found.passed_over}"
+    if sharing := found.sharing:
+        groups = len(sharing.groups)
+        lines["shared"] = (
+            f"{sharing.shared_keys} keys, read once by {groups} group{'s' * (groups > 1)}"
+        )
+    elif args.shared is not None:
+        lines["shared"] = "nothing, as that would not pay"
     if route.pass_tokens:
         lines["passes"] = f"{len(found.passes)}, of up to {route.pass_tokens} query tokens"
     if kernel.folds:

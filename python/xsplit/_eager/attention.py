@@ -4,7 +4,7 @@ The reference and the torch backend share it, and differ in how they take the so
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -108,6 +108,13 @@ class Batch:
         rows = raw[where].view(cache.dtype)
         return (rows if cache.dim() == 4 else rows[:, None]).to(self.dtype)
 
+    def _keys_and_values(self, pages: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        given = self.given
+        keys = self._cached(given.k, given.k_block_scales, pages, positions)
+        if given.v is None:
+            return keys, keys[..., : self.problem.shape.value_dim]
+        return keys, self._cached(given.v, given.v_block_scales, pages, positions)
+
     def _distances(self, request: Request, tokens: range, positions: Tensor) -> Tensor:
         last = request.extent.end - request.tokens.stop
         own = torch.arange(last + tokens.start, last + tokens.stop, device=positions.device)
@@ -133,9 +140,9 @@ class Batch:
             logits = logits - self.given.alibi_slopes.to(self.dtype)[:, None] * distances.abs()
         return logits
 
-    def _scores(self, tokens: range, keys: Tensor) -> Tensor:
+    def _scores(self, tokens: Sequence[int], keys: Tensor) -> Tensor:
         problem = self.problem
-        q = self.q[tokens.start : tokens.stop].to(self.dtype).contiguous()
+        q = self.q[[*tokens]].to(self.dtype).contiguous()
         scores = torch.einsum("thgd,nhd->thgn", q.unflatten(1, (keys.size(1), -1)), keys)
         scores = scores * problem.scale
         if self.given.k_scales is not None:
@@ -159,14 +166,20 @@ class Batch:
         pages = self._pages(request.index, positions)
         seen = visible.any(0) & (pages >= 0)
         pages, positions, visible = pages[seen], positions[seen], visible[:, seen]
-        keys = self._cached(self.given.k, self.given.k_block_scales, pages, positions)
-        if self.given.v is None:
-            values = keys[..., :value_dim]
-        else:
-            values = self._cached(self.given.v, self.given.v_block_scales, pages, positions)
+        keys, values = self._keys_and_values(pages, positions)
         distances = self._distances(request, tokens, positions)
         logits = self._biased(self._scores(tokens, keys), tokens, distances)
         return logits.masked_fill(~visible[:, None], -math.inf), values
+
+    def shared_logits_and_values(
+        self, owner: int, tokens: Sequence[int], keys: range
+    ) -> tuple[Tensor, Tensor]:
+        """The same for tokens of several requests, which all see these keys of `owner`."""
+        end = min(keys.stop, self.problem.max_keys)
+        positions = torch.arange(min(keys.start, end), end, device=self.q.device)
+        pages = self._pages(owner, positions)
+        found, values = self._keys_and_values(pages[pages >= 0], positions[pages >= 0])
+        return self._scores(tokens, found), values
 
     def empty_state(self) -> tuple[Tensor, Tensor]:
         """The out and lse of all tokens before any key."""

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from .. import reference
 from .._eager import nvfp4
+from .._eager.attention import Batch
 from .._eager.latents import SparseKV, write_latents
 from .._planning.rules import ceil_div
-from .._planning.schedule import dense_extent
+from .._planning.schedule import Queries, dense_extent
 from .._problem.arguments import OPERATORS
 from .._problem.problem import Operands, Problem
 from .._spec.formats import LATENT_KEY_DIM, PACKED_FORMATS
@@ -38,6 +39,9 @@ class Call:
 
     def checked(self) -> tuple[Problem, Operands]:
         return OPERATORS[self.operator].checked(**self.arguments)
+
+    def requests(self) -> list[Queries]:
+        return [Queries(r.tokens, r.extent) for r in Batch(*self.checked(), torch.float32).requests]
 
     def reference(self) -> Pair:
         return getattr(reference, self.operator)(**self.arguments, return_lse=True)
@@ -66,7 +70,7 @@ def _owners_and_places(counts: Tensor) -> tuple[Tensor, Tensor]:
     return owners, torch.arange(len(owners)) - (counts.cumsum(0) - counts)[owners]
 
 
-def _bits(tensor: Tensor) -> Tensor:
+def as_bits(tensor: Tensor) -> Tensor:
     """torch cannot index every fp8 dtype on every device."""
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
@@ -241,7 +245,7 @@ class Dense:
         queries, biases, *rows = self._contents(device)
         caches = self._caches(len(pages) + (self.table != "none"), page, device)
         for cache, own in zip(caches, rows, strict=True):
-            _bits(cache)[where] = _bits(torch.cat(own)[attended.to(device)].to(cache.dtype))
+            as_bits(cache)[where] = as_bits(torch.cat(own)[attended.to(device)].to(cache.dtype))
         tables = self._table(pages, bounds, extents[:, 0])
         arguments = {
             "q": self._per_query(queries, self.dtype),

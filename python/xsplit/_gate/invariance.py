@@ -146,7 +146,7 @@ def cases() -> Cases:
         "v4-h16": Sparse((128,), (1500,), lists="padded", sinks=True),
         "v32-h64": Sparse((2048,), None, 64, "v32"),
         "v4-h128": Sparse((128,), (2200,), 128, fp8=("e4m3fn", "e4m3fnuz"), aligned=False),
-        "plain-h40": Sparse((2100,), (70,), 40, "plain", 576, "flat", skipped=0.1),
+        "plain-h40": Sparse((2100,), (70,), 40, "plain", 576, lists="flat", skipped=0.1),
     }
     for policy in ("pin", "per_token"):
         for name, spec in requests.items():

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import _api
-from .._eager.attention import Batch
 from .._planning.plan import Plan, layout_for
 from .._planning.policies import POLICIES
-from .._planning.schedule import Queries
 from .._runtime import plans
 from .._runtime.trace import CallRecord, trace
 from .compare import GateFailure, Pair, Tolerance, assert_close, assert_same_bits, require
@@ -34,6 +32,20 @@ class Outcome(NamedTuple):
     @property
     def pair(self) -> Pair:
         return self.out, self.lse
+
+
+class FencedOut:
+    """An `out` of NaN for a call, with more NaN on both sides of each row."""
+
+    def __init__(self, call: Call) -> None:
+        problem, given = call.checked()
+        width = problem.shape.value_dim + 2 * _FENCE
+        self._room = given.q.new_full((*given.q.shape[:-1], width), math.nan)
+        self.inside = self._room[..., _FENCE:-_FENCE]
+
+    def require_intact(self) -> None:
+        fences = torch.stack([self._room[..., :_FENCE], self._room[..., -_FENCE:]])
+        require(fences.isnan().all(), "bytes around out were overwritten")
 
 
 @dataclass(frozen=True)
@@ -85,16 +97,13 @@ class Subject:
 
     def run(self, call: Call, **setting: Any) -> Outcome:
         """One call into a fenced `out` of NaN. Its splits must be those that the host predicts."""
-        problem, given = call.checked()
-        plan = self.plan(call, **setting)
-        width = problem.shape.value_dim + 2 * _FENCE
-        room = given.q.new_full((*given.q.shape[:-1], width), math.nan)
-        (out, lse), record = self.launch(call, plan=plan, out=room[..., _FENCE:-_FENCE])
-        fences = torch.stack([room[..., :_FENCE], room[..., -_FENCE:]])
-        require(fences.isnan().all(), "bytes around out were overwritten")
+        problem, _ = call.checked()
+        plan, fenced = self.plan(call, **setting), FencedOut(call)
+        (out, lse), record = self.launch(call, plan=plan, out=fenced.inside)
+        fenced.require_intact()
 
         layout = layout_for(plan, problem)
-        requests = [Queries(r.tokens, r.extent) for r in Batch(problem, given, out.dtype).requests]
+        requests = call.requests()
         passes = [each for each in layout.passes(problem, requests) if each.tokens]
         passes.sort(key=lambda each: each.tokens.start)
         predicted = [len(each.splits) for each in passes for _ in each.tokens]

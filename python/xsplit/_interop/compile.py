@@ -59,6 +59,11 @@ class _CompiledRecord(trace.CallRecord):
     def splits(self) -> list[int]:
         raise BackendError("a compiled call does not keep its scratch; trace an eager call instead")
 
+    def shared_keys(self) -> int:
+        raise BackendError(
+            "a compiled call does not keep its prefixes; trace an eager call instead"
+        )
+
 
 def _without_holding_scratch(call: Callable[[], Any]) -> Any:
     listeners = trace.listeners.get()
@@ -71,7 +76,9 @@ def _without_holding_scratch(call: Callable[[], Any]) -> Any:
     finally:
         trace.listeners.reset(token)
     for records in listeners:
-        records.extend(_CompiledRecord(**vars(replace(entry, _scratch=None))) for entry in made)
+        records.extend(
+            _CompiledRecord(**vars(replace(entry, _scratch=None, _prefixes=None))) for entry in made
+        )
     return result
 
 

@@ -1,4 +1,4 @@
-"""The cache writers and `merge_states` as torch.compile sees them: opaque ops."""
+"""The operators that are not attention, as torch.compile sees them: opaque ops."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .._problem.checks.scalars import boolean, real
+from .._problem.prefixes import Search
 from .._problem.states import check_states
 from .._problem.writes import KvWrite, LatentWrite, Scale
-from .._runtime import states, writes
+from .._runtime import prefixes, states, writes
 from .compile import define
 
 
@@ -64,6 +65,17 @@ define(
     _merge_states,
     _fake_merge,
 )
+define(
+    "find_prefixes",
+    "(Tensor(a!) words, Tensor seq_lens, Tensor block_table, Tensor? page_indptr, "
+    "Tensor? cu_seqlens_q, SymInt page_size, SymInt max_q_len, SymInt least_saved_keys) -> ()",
+    lambda *arguments: prefixes.find_prefixes(Search(*arguments)),
+    lambda *arguments: None,
+)
+
+
+def find_prefixes(search: Search) -> None:
+    torch.ops.xsplit.find_prefixes(*search)
 
 
 def write_kv(write: KvWrite) -> None:

@@ -64,8 +64,8 @@ def call(function: Callable[..., Any], first: Any, arguments: dict[str, Any]) ->
     """`function(**arguments)`, of which the CuPy array `first` picks the device."""
     with first.device, _on_current_stream(first.device.id), torch.no_grad():
         result = function(**{name: _as_tensor(name, value) for name, value in arguments.items()})
-        if result is None:
-            return None
+        if not isinstance(result, Tensor | tuple):
+            return result
         out, *rest = result if isinstance(result, tuple) else (result,)
         given = arguments.get("out")
         out = _as_array(out.contiguous(), first) if given is None else given

@@ -12,10 +12,11 @@ from .._problem.problem import Operands, Problem
 from .._problem.shapes import Shape, SparseShape
 from .._spec.targets import DeviceFacts
 from .choices import Options
+from .groups import Sharing, grouped_passes
 from .kernels import split_kernels, target_of
 from .launch import Launch, launch_for
 from .layout import Pass, Route
-from .plan import Plan, make_plan
+from .plan import Plan, check_fits, make_plan
 from .schedule import Extent, Queries, Split, dense_extent
 from .stored import Choices
 
@@ -26,6 +27,7 @@ class Explanation:
     launch: Launch
     passes: list[Pass]
     passed_over: str  # why the native backend does not serve, if it does not
+    sharing: Sharing | None = None  # where the batch is read in groups
 
     @property
     def spread_tiles(self) -> int:
@@ -34,8 +36,9 @@ class Explanation:
 
     @property
     def splits(self) -> list[list[Split]]:
-        """Of each request's last query."""
-        return list({each.request: each.splits for each in self.passes}.values())
+        """Of each request's last query, over the keys that it reads alone."""
+        own = list({each.request: each.splits for each in self.passes}.values())
+        return own[: len(self.sharing.private_from)] if self.sharing else own
 
     @property
     def tiles_by_team(self) -> Counter[int]:
@@ -50,7 +53,7 @@ class Explanation:
     @property
     def route(self) -> Route:
         """Equal counts of queries have only one."""
-        return self.launch.layout.tallest
+        return self.passes[0].route
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -77,6 +80,7 @@ def explain(
     window: int | None = None,
     max_keys: int | None = None,
     extra: int = 0,
+    sharing: Sharing | None = None,
 ) -> Explanation:
     """`max_keys` is what the table or the main list addresses; by default the longest request."""
     target = target_of(facts)
@@ -105,9 +109,15 @@ def explain(
         window=window,
         causal=not sparse,
     )
+    if sharing:
+        problem = problem.having(features=frozenset(["prefixes", *["window"] * bool(window)]))
+        check_fits(plan, problem)
     # Strides reach only the steps' scalars, so any aligned tensor can stand in.
     blank = torch.empty(1, 1, 1, shape.head_dim, dtype=shape.dtype, device=problem.device)
     launch = launch_for(plan, target, problem, Operands(blank, blank), blank)
     extents = [Extent(0, n, extra) if sparse else dense_extent(n, q_len, 0, window) for n in lens]
     requests = [Queries(range(i * q_len, (i + 1) * q_len), e) for i, e in enumerate(extents)]
+    if sharing and sharing.groups and (route := launch.layout.grouped):
+        passes = grouped_passes(problem, route, requests, sharing)
+        return Explanation(plan, launch, passes, passed_over, sharing)
     return Explanation(plan, launch, list(launch.layout.passes(problem, requests)), passed_over)

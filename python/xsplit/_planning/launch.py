@@ -15,7 +15,7 @@ from .kernels import native_variants, split_variants
 from .layout import Layout
 from .merge import native_merge, triton_merge
 from .plan import Plan, layout_for
-from .scalars import call_fields, step_fields
+from .scalars import call_fields, grouped_fields, step_fields
 from .scratch import Scratch
 
 
@@ -46,6 +46,7 @@ def _adapted(variant: Variant, operands: Operands, fields: abi.Scalars) -> Varia
         fnuz="main_fnuz" in flags or "extra_fnuz" in flags,
         biased=operands.rel_bias is not None or operands.alibi_slopes is not None,
         tree=operands.draft_mask is not None,
+        grouped=fields["role"] == abi.Role.GROUPED,
     )
 
 
@@ -61,7 +62,7 @@ def _merge(
     ways, sm_count = layout.merge_ways, plan.device.sm_count
     if plan.backend == "triton":
         return triton_merge(problem, plan.schedule, layout.tallest.teams, ways, target, sm_count)
-    return native_merge(problem.shape, len(tokens), ways, target, sm_count)
+    return native_merge(problem.shape, len(tokens), ways, target, sm_count, bool(layout.grouped))
 
 
 def _steps(
@@ -87,6 +88,12 @@ def _steps(
                 sm_count = plan.device.sm_count
                 grid = finisher_grid(own, split.folding, finisher, layout.split_limit, sm_count)
                 yield Step(finisher, grid, scalars)
+        if grouped := layout.grouped:
+            own_fields = {**fields, **grouped_fields(problem, layout, grouped)}
+            split = _split_variant(plan, target, grouped.kernel.name)
+            if plan.backend == "triton":
+                split = _adapted(split, operands, own_fields)
+            yield Step(split, layout.grid(grouped), abi.pack_scalars(own_fields))
         if layout.merges:
             yield Step(*_merge(plan, target, problem, layout, tokens), scalars)
 

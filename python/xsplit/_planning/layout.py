@@ -61,6 +61,8 @@ class Layout(NamedTuple):
     token_slots: int = 0
     split_slots: int = 0
     merge_ways: int = 1  # threads that share one column's splits; it fixes the order of the sum
+    grouped: Route | None = None  # stands in for `routes` where the batch shares prefixes
+    group_tokens: int = 0  # that its groups can have
 
     @property
     def split_limit(self) -> int:

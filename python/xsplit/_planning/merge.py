@@ -41,7 +41,7 @@ def _native_merges(target: Target) -> list[Variant]:
 
 
 def native_merge(
-    shape: Shape, tokens: int, ways: int, target: Target, sm_count: int
+    shape: Shape, tokens: int, ways: int, target: Target, sm_count: int, grouped: bool = False
 ) -> tuple[Variant, tuple[int, int]]:
     """The first variant of which the device holds all the blocks at once, or else the last."""
     columns = shape.q_heads * shape.value_dim // _COLUMN_DIMS
@@ -51,7 +51,7 @@ def native_merge(
         if resident >= tokens:
             break
     else:
-        if ways == 1 and (wide := latent_merge(shape, tokens, target, sm_count)):
+        if ways == 1 and not grouped and (wide := latent_merge(shape, tokens, target, sm_count)):
             return wide
     return variant, (across, min(tokens, resident))
 

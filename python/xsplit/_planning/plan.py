@@ -23,6 +23,7 @@ from .._spec.targets import Costs, DeviceFacts
 from . import stored
 from .choices import BACKENDS, chunk_rule
 from .grid import Assignment, lay_out
+from .groups import with_groups
 from .kernels import Kernel, choose_kernel, resident_teams, row_tiles, split_kernels, target_of
 from .latent_grid import fastest
 from .layout import Layout
@@ -213,6 +214,11 @@ def check_fits(plan: Plan, problem: Problem) -> None:
             f"this call can address {keys} tokens a request, but the plan has max_seq_len="
             f"{plan.max_seq_len}; plan with max_seq_len={keys} or more, or without one"
         )
+    if "prefixes" in problem.features and plan.policy != "tuned":
+        raise ArgumentError(
+            f"prefixes lets the batch change a request's bits, which policy {plan.policy!r} "
+            "promises that it does not; leave it out, or use policy 'tuned'"
+        )
     check_scratch_device(plan, problem.device)
 
 
@@ -241,4 +247,7 @@ def _assignments(plan: Plan, problem: Problem) -> list[Assignment]:
 def layout_for(plan: Plan, problem: Problem) -> Layout:
     costs = plan._costs
     assignments = [fastest(problem, plan.kernels, a, costs) for a in _assignments(plan, problem)]
-    return lay_out(problem, plan.kernels, assignments, plan.schedule, costs, plan.backend)
+    layout = lay_out(problem, plan.kernels, assignments, plan.schedule, costs, plan.backend)
+    if "prefixes" not in problem.features:
+        return layout
+    return with_groups(problem, plan.kernels, plan.schedule, layout)

@@ -36,6 +36,7 @@ _SCALES = {
     for name in abi.BLOCK_SCALES
 }
 _MASK = ["mask_batch_stride", "mask_row_stride"]
+_OF_PREFIXES = ["role", "group_tokens", "part_split_slots", "part_teams", "part_slots"]
 
 Fields = dict[str, Any]
 _CacheLayout = tuple[Sequence[int], Sequence[int]] | None  # shape and strides
@@ -75,6 +76,7 @@ def _layer_fields(
     fields = {
         # For absent tensors.
         **dict.fromkeys(chain(*_ROWS.values(), *_LISTS.values(), *_SCALES.values(), _MASK), 0),
+        **dict.fromkeys(_OF_PREFIXES, 0),
         **strides,
         **_paging("", k),
         **_paging("extra_", extra),
@@ -176,6 +178,27 @@ def step_fields(problem: Problem, layout: Layout, route: Route, tokens: range) -
     }
 
 
+def grouped_fields(problem: Problem, layout: Layout, route: Route) -> abi.Scalars:
+    """What the launch of `layout.grouped` changes."""
+    return {
+        **step_fields(problem, layout, route, range(problem.tokens + layout.group_tokens)),
+        "role": abi.Role.GROUPED,
+        "token_slots": 1,
+        "split_slots": route.pass_tokens,
+        "split_limit": route.splits,
+    }
+
+
+def _group_fields(problem: Problem, layout: Layout, route: Route) -> Fields:
+    return {
+        "role": abi.Role.UNGROUPED,
+        "group_tokens": layout.group_tokens,
+        "part_split_slots": route.pass_tokens,
+        "part_teams": route.teams,
+        "part_slots": layout.scratch.slots(problem.shape),
+    }
+
+
 def call_fields(problem: Problem, layout: Layout, operands: Operands, out: Tensor) -> Fields:
     """The rest of `abi.SCALARS`."""
     caches, scratch = (operands.k, operands.v, operands.extra), layout.scratch
@@ -208,6 +231,8 @@ def call_fields(problem: Problem, layout: Layout, operands: Operands, out: Tenso
     _add_list(fields, "table", operands.block_table)
     _add_list(fields, "main", operands.main_indices)
     _add_list(fields, "extra", operands.extra_indices)
+    if layout.grouped:
+        fields.update(_group_fields(problem, layout, layout.grouped))
     if operands.k_block_scales is not None:
         _add_block_scales(fields, operands)
     if (mask := operands.draft_mask) is not None:

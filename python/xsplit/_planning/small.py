@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._problem.prefixes import Search
 from .._problem.writes import Append, KvWrite, LatentWrite, Scale
+from .._spec import prefixes
 from .._spec.cache_formats import E2M1, E4M3_FLAVOURS, E4M3FN, E8M0, FLOAT32, PACKED
 from .._spec.formats import NVFP4_DTYPES, dtype_of
 from .._spec.variants import triton_small as spec
@@ -293,3 +295,27 @@ def merge_states(
         lse_kind=KIND_OF[lse.dtype],
         **strides,
     )
+
+
+def find_prefixes(search: Search) -> list[SmallLaunch]:
+    table, batch = search.block_table, len(search.seq_lens)
+    scalars = {
+        "table_stride": table.stride(0) if table.dim() == 2 else 0,
+        "batch": batch,
+        "table_width": table.size(-1),
+        "page_size": search.page_size,
+        "max_keys": search.max_keys,
+        "max_q_len": search.max_q_len,
+        "most_queries": min(search.max_q_len, prefixes.MOST_QUERIES),
+        "least_saved_grains": search.least_saved_keys // prefixes.GRAIN,
+        "wide_lens": _is_wide(search.seq_lens),
+        "wide_table": _is_wide(table),
+        "wide_indptr": _is_wide(search.page_indptr),
+        "wide_bounds": _is_wide(search.cu_seqlens_q),
+    }
+    kernel, pointers = spec.FIND_PREFIXES, Search._fields[: len(spec.FIND_PREFIXES.pointers)]
+    return [
+        SmallLaunch(kernel, (blocks, 1), pointers, kernel.pack_scalars(scalars | {"phase": phase}))
+        for phase, blocks in enumerate((batch, min(batch, prefixes.MOST_REQUESTS), 1))
+        if batch
+    ]

@@ -12,6 +12,7 @@ from .call_checks.declared import check_operand, check_setting
 from .call_checks.dense import check_decode, check_mla_decode
 from .call_checks.narrow import joined_query
 from .call_checks.sparse import check_sparse_decode
+from .prefixes import PREFIX_FIELDS, prefix_fields
 from .problem import Operands, Problem
 from .sparse_kv import SparseKV
 
@@ -51,6 +52,9 @@ class Operator:
         if self is SPARSE:
             fields = sparse_fields(arguments.pop("main", None), arguments.pop("extra", None))
             arguments |= zip(SPARSE_FIELDS, fields, strict=True)
+        elif arguments.get("prefixes") is not None:
+            fields = prefix_fields(arguments["prefixes"])
+            arguments |= zip(("prefixes", *PREFIX_FIELDS), fields, strict=True)
         if self is MLA:
             arguments["q"] = joined_query(arguments.get("q"))
         for name in arguments:

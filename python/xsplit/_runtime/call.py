@@ -131,6 +131,9 @@ class _Prepared:
                 on_torch = fall_back(plan, problem.device, options_found, error)
                 backend, self.plan = replay(on_torch, problem)
                 self._bind(backend, given, out)
+            # A plan's scratch has no room set aside for prefixes, which most calls do not pass.
+            grouped = self.launch and self.launch.layout.grouped and scratch is not None
+            self.outgrows_scratch = grouped and scratch.nbytes < self.scratch_bytes
 
     def _bind(self, backend: Backend, given: Operands, out: Tensor | None) -> None:
         problem = self.problem
@@ -162,13 +165,13 @@ class _Prepared:
         else:
             if not self.scratch_bytes:
                 scratch = None
-            elif scratch is None:
+            elif scratch is None or self.outgrows_scratch:
                 scratch = q.new_empty(self.scratch_bytes, dtype=torch.uint8)
             if self.copies_q:
                 addresses[0] = q.data_ptr()
             self.runner(given, addresses, result, lse, scratch)
             if trace.listeners.get():
-                trace.record(self.plan, self.problem, launch, scratch)
+                trace.record(self.plan, self.problem, given, launch, scratch)
         if out is not None and self.stages_out:
             result = out.copy_(result)
         return result if lse is None else (result, lse)

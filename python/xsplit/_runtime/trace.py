@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from .._planning.groups import Sharing
 from .._planning.launch import Launch
 from .._planning.plan import Plan
-from .._problem.problem import Problem
+from .._problem.problem import Operands, Problem
+from .._spec.prefixes import PARTS
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,12 @@ class CallRecord:
     _scratch: Tensor | None = field(repr=False, compare=False)
     kernels: tuple[str, ...] = ()  # every kernel that was launched, in order
     grids: tuple[tuple[int, int], ...] = ()  # of each of `kernels`
+    # The words of the call's prefixes and its batch, unless it reads as it does without them.
+    _prefixes: tuple[Tensor, int] | None = field(default=None, repr=False, compare=False)
+
+    def shared_keys(self) -> int:
+        """How many keys were read once for several requests. It synchronises, as `splits` does."""
+        return Sharing.read(*self._prefixes).shared_keys if self._prefixes else 0
 
     def splits(self) -> list[int]:
         """The splits of each query token, as the kernel recorded them in scratch. Synchronises.
@@ -37,8 +45,9 @@ class CallRecord:
         """
         if self._scratch is None:
             return [1] * self._tokens
-        raw = self._scratch.view(-1).view(torch.uint8)[: self._tokens * 8]
-        return raw.view(torch.int32).view(-1, 2).diff().flatten().tolist()
+        parts = PARTS if self.shared_keys() else 1
+        raw = self._scratch.view(-1).view(torch.uint8)[: parts * self._tokens * 8]
+        return raw.view(torch.int32).view(parts, -1, 2).diff().sum(0).flatten().tolist()
 
 
 listeners: ContextVar[tuple[list[CallRecord], ...]] = ContextVar("xsplit_trace", default=())
@@ -55,7 +64,9 @@ def trace() -> Iterator[list[CallRecord]]:
         listeners.reset(token)
 
 
-def record(plan: Plan, problem: Problem, launch: Launch, scratch: Tensor | None) -> None:
+def record(
+    plan: Plan, problem: Problem, given: Operands, launch: Launch, scratch: Tensor | None
+) -> None:
     entry = CallRecord(
         problem.shape.operator,
         plan.backend,
@@ -68,6 +79,7 @@ def record(plan: Plan, problem: Problem, launch: Launch, scratch: Tensor | None)
         scratch,
         tuple(step.kernel for step in launch.steps),
         tuple(step.grid for step in launch.steps),
+        (given.prefixes, problem.batch) if launch.layout.grouped else None,
     )
     for records in listeners.get():
         records.append(entry)

@@ -9,7 +9,7 @@ from enum import IntEnum
 from operator import itemgetter
 from typing import NamedTuple
 
-from .cache_formats import c_declarations
+from . import cache_formats, prefixes
 from .operators import OPERANDS, Holds, kernel_settings, operands_holding
 
 MAX_STEPS = 8
@@ -18,11 +18,19 @@ ENTRY = "xsplit_kernel"  # the symbol of every native kernel
 
 
 class Mode(IntEnum):
-    """Where splits fall; `_schedule.py` defines each."""
+    """Where splits fall; `_planning/schedule.py` defines each."""
 
     BALANCED = 0
     CHUNKED = 1
     POSITIONAL = 2
+
+
+class Role(IntEnum):
+    """When a split kernel works. A call with prefixes launches one of each of the last two."""
+
+    ALWAYS = 0
+    UNGROUPED = 1
+    GROUPED = 2
 
 
 class Field(NamedTuple):
@@ -111,6 +119,11 @@ SCALARS = (
     # `token_end`. The merge always keeps to those tokens.
     *_fields("i", "pass_tokens least_q_len most_q_len token_begin token_end"),
     *_fields("i", "merges merge_ways token_slots split_slots split_limit"),
+    # With Role.GROUPED the line holds up to `group_tokens` more tokens, and every split leaves a
+    # partial result. The records are then [PARTS, tokens, 2]: a part's first slot, and that plus
+    # its count of splits. The merge has the other role, so it finds that line's `split_slots`,
+    # its teams and the end of its slots here.
+    *_fields("i", "role group_tokens part_split_slots part_teams part_slots"),
     # Mode.CHUNKED: the first step with keys <= step_keys[i] allows step_splits[i] splits.
     # Mode.POSITIONAL: step_splits[0] is the most chunks.
     Field("step_keys", "i", MAX_STEPS),
@@ -149,12 +162,13 @@ def c_header() -> str:
         for name, code, length, _ in POINTERS + SCALARS
     ]
     lines = [
-        "// Generated from xsplit/_spec/abi.py and cache_formats.py.",
+        "// Generated from the tables in xsplit/_spec.",
         "#pragma once",
-        *c_declarations(),
+        *cache_formats.c_declarations(),
+        *prefixes.c_declarations(),
         f"constexpr int kMaxSteps = {MAX_STEPS};",
         f"constexpr int kGapsInAShare = {GAPS_IN_A_SHARE};",
-        *(f"constexpr int {_constant(mode.name)} = {mode.value};" for mode in Mode),
+        *(f"constexpr int {_constant(mode.name)} = {mode.value};" for mode in (*Mode, *Role)),
         *(f"constexpr int {_constant(flag)} = 1 << {bit};" for bit, flag in enumerate(FLAGS)),
         "struct Args {",
         *members,

@@ -23,6 +23,7 @@ class Holds(Enum):
     FLOATS = auto()  # float32 or q's dtype; the struct has a flag NAME_float32
     FLOAT32 = auto()
     BOOLS = auto()
+    PREFIXES = auto()
 
 
 class Operand(NamedTuple):
@@ -73,6 +74,7 @@ OPERANDS = (
     Operand("extra_indptr", Holds.INDICES, (SPARSE,)),
     Operand("k_block_scales", Holds.BLOCK_SCALES, (DECODE,)),
     Operand("v_block_scales", Holds.BLOCK_SCALES, (DECODE,)),
+    Operand("prefixes", Holds.PREFIXES, _PAGED),
 )
 
 SETTINGS = (
@@ -83,6 +85,10 @@ SETTINGS = (
     Setting("causal", bool, _PAGED, default=True, off=False),
     Setting("window", int, (DECODE,)),
     Setting("softcap", float, (DECODE,)),
+    # What the prefixes were found for.
+    Setting("prefixes_layer", str, _PAGED, host_only=True),
+    Setting("prefixes_page_size", int, _PAGED, host_only=True),
+    Setting("prefixes_q_len", int, _PAGED, host_only=True),
     Setting("main_format", str, (SPARSE,), host_only=True),
     Setting("extra_format", str, (SPARSE,)),  # None where it is main's
     Setting("main_fp8", str, (SPARSE,), off="e4m3fn"),

@@ -3,8 +3,8 @@
 import os
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from logging import Logger
 from typing import Any, NoReturn
@@ -15,6 +15,7 @@ from torch import Tensor
 import xsplit
 
 ANY_RELEASE = "XSPLIT_ANY_ENGINE_RELEASE"
+SHARE_PREFIXES = "XSPLIT_SHARE_PREFIXES"
 # Under `per_token` scratch grows with the query tokens, so a prefill is cut into calls this long.
 PIECE_ROWS = 256
 
@@ -66,6 +67,7 @@ class Requests:
     block_table: Tensor
     max_q_len: int
     cu_seqlens_q: Tensor | None = None
+    prefixes: dict[Any, xsplit.Prefixes] = field(default_factory=dict)  # by the layers' shape
 
     def attend(
         self, operator: Callable[..., Any], q: Tensor, *caches: Tensor, out: Tensor, **options: Any
@@ -77,6 +79,39 @@ class Requests:
         elif self.max_q_len > 1 or options.get("draft_mask") is not None:
             q, out = (rows.unflatten(0, (-1, self.max_q_len)) for rows in (q, out))
         return operator(q, *caches, self.seq_lens, self.block_table, out=out, **options)
+
+
+class PrefixFinder:
+    """Finds what a step's requests share, once for all layers of a shape."""
+
+    def __init__(self, plans: Iterable[Any], page_size: int, engine_caches_prefixes: bool) -> None:
+        """`plans` are those of the layers that can use it, which have no window and no ALiBi."""
+        switch = os.environ.get(SHARE_PREFIXES, "1")
+        if switch not in ("0", "1"):
+            raise xsplit.ArgumentError(f"{SHARE_PREFIXES} must be 0 or 1, got {switch!r}")
+        on = engine_caches_prefixes and switch == "1"
+        self._shapes = {plan.shape for plan in plans if on and plan.policy == "tuned"}
+        self._page_size = page_size
+        # A graph reads the result that it was captured with, so later steps refill that.
+        self._results: dict[tuple[Any, int, int], xsplit.Prefixes] = {}
+
+    def __call__(self, requests: Requests) -> Requests:
+        """Only equal queries are replayed in graphs."""
+        batch, found = len(requests.seq_lens), {}
+        for shape in self._shapes if batch > 1 else ():
+            key, may_replay = (shape, batch, requests.max_q_len), requests.cu_seqlens_q is None
+            found[shape] = xsplit.find_prefixes(
+                shape,
+                requests.seq_lens,
+                requests.block_table,
+                page_size=self._page_size,
+                cu_seqlens_q=requests.cu_seqlens_q,
+                max_q_len=requests.max_q_len,
+                out=self._results.get(key) if may_replay else None,
+            )
+            if may_replay:
+                self._results[key] = found[shape]
+        return replace(requests, prefixes=found)
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,7 @@ class Probe:
 
     def log(self, facts, record, replayed):
         facts = facts | {"replayed": replayed, "splits": max(map(int, record.splits()))}
+        facts["shared_keys"] = record.shared_keys()
         with open(self.folder / "calls.jsonl", "a") as file:
             print(json.dumps(facts), file=file)
 
@@ -58,6 +59,7 @@ class Probe:
                 # Every request misses its newest key.
                 *caches, seq_lens, table = operands
                 operands = (*caches, (seq_lens - 1).clamp(min=0), table)
+                options["prefixes"] = None  # found for the right lengths
             with xsplit.trace() as records:
                 result = operator(q, *operands, **options)
             facts = {name: getattr(records[0], name) for name in ("operator", "backend", "policy")}

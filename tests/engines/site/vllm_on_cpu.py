@@ -60,7 +60,6 @@ def install_operators():
 
     utils.check_cpu_sgl_kernel = lambda *args: False
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
-    _custom_ops.reshape_and_cache_flash = store_keys_and_values
     _custom_ops.concat_and_cache_mla = store_latents
     if vllm.__version__.startswith("0.26"):
         torch.ops._C.silu_and_mul = None  # looked up and never called
@@ -84,14 +83,6 @@ def store(cache, rows, slots):
     live = slots >= 0
     pages, offsets = slots[live] // cache.shape[1], slots[live] % cache.shape[1]
     cache[pages, offsets] = rows[: len(slots)][live]
-
-
-def store_keys_and_values(key, value, key_cache, value_cache, slots, dtype, k_scale, v_scale):
-    for cache, rows, scale in ((key_cache, key, k_scale), (value_cache, value, v_scale)):
-        if dtype.startswith("fp8"):
-            fp8 = torch.float8_e5m2 if dtype == "fp8_e5m2" else torch.float8_e4m3fn
-            rows = (rows.float() / scale).to(fp8).view(cache.dtype)
-        store(cache, rows, slots)
 
 
 def store_latents(latents, rotary, cache, slots, **scaling):

@@ -10,7 +10,8 @@ from torch import Tensor
 from ..._errors import ArgumentError
 from ..._spec.formats import MLA_VALUE_DIMS, QUERY_DTYPES, cache_dtypes
 from ..checks.scalars import MAX_KEYS, MAX_ROWS, integer, number, real
-from ..checks.tensors import INDEX_DTYPES, Axes, optional, tensor
+from ..checks.tensors import INDEX_DTYPES, Axes, check_table, tensor
+from ..prefixes import check_prefixes
 from ..problem import Operands, Problem
 from ..shapes import GqaShape, MlaShape, Shape
 from .narrow import asks_for_nvfp4, check_nvfp4, refuse_bare_bytes, with_kv_scale
@@ -72,18 +73,14 @@ def _addressable_keys(given: Operands, cache_name: str, batch: int) -> int:
         return min(page_size, MAX_KEYS)
     if page_size < 1:
         raise ArgumentError(f"{cache_name} must have at least 1 token a page, got {page_size}")
-    optional("page_indptr", given.page_indptr, INDEX_DTYPES, device, [batch + 1], [batch])
-    form: Axes = [batch, "max_pages"] if given.page_indptr is None else ["pages of all requests"]
-    width = tensor("block_table", given.block_table, INDEX_DTYPES, device, form).shape[-1]
-    if width >= 2**31:
-        raise ArgumentError(f"block_table must have under 2**31 entries, got {width}")
+    width = check_table(given.block_table, given.page_indptr, batch, device)
     return min(width * page_size, MAX_KEYS)
 
 
 def _problem(shape: Shape, given: Operands, cache_name: str, settings: dict[str, Any]) -> Problem:
     batch, tokens, q_len = _queries(given, settings.pop("max_q_len"))
     scale = settings.pop("scale")
-    return Problem(
+    problem = Problem(
         shape,
         given.q.device,
         batch,
@@ -93,6 +90,8 @@ def _problem(shape: Shape, given: Operands, cache_name: str, settings: dict[str,
         ragged=given.cu_seqlens_q is not None,
         scale=shape.head_dim**-0.5 if scale is None else number("scale", scale),
     )
+    check_prefixes(problem, given, settings)
+    return problem
 
 
 def _check_draft_mask(given: Operands, problem: Problem, max_q_len: Any, window: Any) -> None:

@@ -50,8 +50,8 @@ def check_nvfp4(
                 f"{part}_cache needs a multiple of {_GROUP_DIMS // 2} bytes a head, one block "
                 f"scale's codes; got {width // 2}"
             )
-        name, form = f"{part}_block_scales", (*rows, width // _GROUP_DIMS)
-        tensor(name, getattr(given, name), [torch.float8_e4m3fn], k.device, form)
+        name, groups = f"{part}_block_scales", width // _GROUP_DIMS
+        tensor(name, getattr(given, name), [torch.float8_e4m3fn], k.device, (*rows, groups))
     return widths
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import ArgumentError
+from ..prefixes import stale_requests
 from ..problem import Operands, Problem
 
 
@@ -81,3 +82,6 @@ def check_values(problem: Problem, given: Operands) -> None:
     _check_range("seq_lens", given.seq_lens, problem.max_keys, f"which is what {holder} holds")
     if given.block_table is not None:
         _check_pages(problem, given, given.seq_lens.long(), given.block_table)
+    if given.prefixes is not None and problem.tokens:
+        why = "prefixes is stale: its length, queries or pages have changed since find_prefixes"
+        _refuse_first(stale_requests(problem, given), lambda row: why)

@@ -86,6 +86,16 @@ def optional(
         tensor(name, value, dtypes, device, *forms)
 
 
+def check_table(table: Any, indptr: Any, batch: int, device: torch.device) -> int:
+    """Gives the entries of a row, or of all where the table is flat."""
+    optional("page_indptr", indptr, INDEX_DTYPES, device, [batch + 1], [batch])
+    form: Axes = [batch, "max_pages"] if indptr is None else ["pages of all requests"]
+    width = tensor("block_table", table, INDEX_DTYPES, device, form).shape[-1]
+    if width >= 2**31:
+        raise ArgumentError(f"block_table must have under 2**31 entries, got {width}")
+    return width
+
+
 def row_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     """Of all axes but the last. An axis of one element gets 0, since its stride is arbitrary."""
     return [strides[axis] if shape[axis] > 1 else 0 for axis in range(len(shape) - 1)]

@@ -7,17 +7,20 @@ from torch import Tensor
 
 from ..._eager.attention import Batch, Request, attend
 from ..._eager.merge import merge_states
+from ..._planning.groups import Sharing, grouped_passes
 from ..._planning.kernels import TORCH_VARIANT, Kernel, split_kernels, target_of
 from ..._planning.launch import Launch
-from ..._planning.layout import Layout
+from ..._planning.layout import Layout, Route
 from ..._planning.rules import Balanced
 from ..._planning.schedule import Queries, Split
 from ..._problem.problem import Operands, Problem
 from ..._problem.shapes import Shape
+from ..._spec.prefixes import PARTS
 from ..._spec.targets import DeviceFacts
 from .base import Backend, Runner
 
 _TILE = TORCH_VARIANT.tile
+_Results = tuple[Tensor, Tensor, Tensor]  # out, lse, and the records of the splits
 
 
 class TorchBackend(Backend):
@@ -55,6 +58,44 @@ def _split_and_merge(
     return batch.finish(*merge_states(torch.stack(outs), torch.stack(lses)))
 
 
+def _attend_apart(batch: Batch, layout: Layout) -> _Results:
+    problem = batch.problem
+    outs, lses = batch.finish(*batch.empty_state())
+    records = torch.zeros(problem.tokens, 2, dtype=torch.int32, device="cpu")
+    requests = [Queries(request.tokens, request.extent) for request in batch.requests]
+    for index, own, route, splits, _ in layout.passes(problem, requests):
+        request = batch.requests[index]
+        # Token by token under the invariant policies: a product's rounding follows its shape.
+        step = len(own) if isinstance(route.schedule, Balanced) else 1
+        for first in own[:: max(1, step)]:
+            rows = slice(first, first + step)
+            tokens = range(first, first + step)
+            outs[rows], lses[rows] = _split_and_merge(batch, request, tokens, splits)
+            records[rows, 0], records[rows, 1] = splits[0].number, splits[-1].number + 1
+    return outs, lses, records
+
+
+def _attend_in_groups(batch: Batch, route: Route, sharing: Sharing) -> _Results:
+    """Its records count all of a token's splits in the private part's."""
+    problem, (outs, lses) = batch.problem, batch.empty_state()
+    records = torch.zeros(PARTS * problem.tokens, 2, dtype=torch.int32, device="cpu")
+    requests = [Queries(request.tokens, request.extent) for request in batch.requests]
+    for index, own, _, splits, _ in grouped_passes(problem, route, requests, sharing):
+        for split in splits:
+            first, stop, rows = split.tiles.start * _TILE, split.tiles.stop * _TILE, [*own]
+            if index < problem.batch:
+                keys = range(max(first, sharing.private_from[index]), stop)
+                found = batch.logits_and_values(batch.requests[index], own, keys, range(0))
+            else:
+                owner, _, members = sharing.groups[index - problem.batch]
+                rows = [min(max(members[i], 0), problem.tokens - 1) for i in own]
+                found = batch.shared_logits_and_values(owner, rows, range(first, stop))
+            parts = zip((outs[rows], lses[rows]), attend(*found), strict=True)
+            outs[rows], lses[rows] = merge_states(*map(torch.stack, parts))
+            records[rows, 1] += 1
+    return *batch.finish(outs, lses), records
+
+
 def _run(
     problem: Problem,
     layout: Layout,
@@ -67,22 +108,13 @@ def _run(
     with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
         # float64, because a caller's matmul precision setting may turn float32 into tf32 or bf16.
         batch = Batch(problem, operands, torch.float64)
-        outs, lses = batch.finish(*batch.empty_state())
-        records = torch.zeros(problem.tokens, 2, dtype=torch.int32, device="cpu")
-        requests = [Queries(request.tokens, request.extent) for request in batch.requests]
-        for index, own, route, splits, _ in layout.passes(problem, requests):
-            request = batch.requests[index]
-            # Token by token under the invariant policies: a product's rounding follows its shape.
-            step = len(own) if isinstance(route.schedule, Balanced) else 1
-            for first in own[:: max(1, step)]:
-                rows = slice(first, first + step)
-                tokens = range(first, first + step)
-                outs[rows], lses[rows] = _split_and_merge(batch, request, tokens, splits)
-                records[rows, 0], records[rows, 1] = splits[0].number, splits[-1].number + 1
+        if layout.grouped and (sharing := Sharing.read(operands.prefixes, problem.batch)).groups:
+            outs, lses, records = _attend_in_groups(batch, layout.grouped, sharing)
+        else:
+            outs, lses, records = _attend_apart(batch, layout)
         out.copy_(outs.view(out.shape))
         if lse is not None:
             lse.copy_(lses.view(lse.shape))
         if scratch is not None:
-            scratch.view(-1).view(torch.uint8)[: records.nbytes] = records.view(torch.uint8).view(
-                -1
-            )
+            raw = records.view(torch.uint8).flatten()
+            scratch.view(-1).view(torch.uint8)[: len(raw)] = raw

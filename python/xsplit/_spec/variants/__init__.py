@@ -35,6 +35,7 @@ def macros(variant: Variant) -> dict[str, int | str]:
         "TILE": variant.tile,
         "GAP": variant.gap,
         "SPREAD_BYTES": variant.spread_bytes,
+        "TAKES_GROUPS": int(variant.takes_groups),
         "THREADS": variant.threads,
         "BLOCKS_PER_SM": variant.blocks_per_sm,
     }
@@ -44,7 +45,8 @@ def macros(variant: Variant) -> dict[str, int | str]:
 def _source_files(backend: str) -> list[Path]:
     if backend == "triton":
         # Its kernels import constants and properties from these tables.
-        tables = [_SPEC / "abi.py", *_SPEC.glob("*formats.py"), *_SPEC.glob("variants/triton*.py")]
+        patterns = ("abi.py", "prefixes.py", "*formats.py", "variants/triton*.py")
+        tables = [path for pattern in patterns for path in _SPEC.glob(pattern)]
         return [*sorted(tables), *sorted((SOURCES / backend).rglob("*.py"))]
     return [path for name in ("common", backend) for path in sorted((SOURCES / name).rglob("*"))]
 

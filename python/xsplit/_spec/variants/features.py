@@ -7,7 +7,7 @@ that does more or less than these says so itself.
 from ..cache_formats import MIXABLE, NVFP4
 from .variant import KernelKey
 
-_PAGED = ("scale", "causal", "block_table", "page_indptr", "cu_seqlens_q")
+_PAGED = ("scale", "causal", "block_table", "page_indptr", "cu_seqlens_q", "prefixes")
 
 USUAL_FEATURES = {
     "decode": (

@@ -30,7 +30,8 @@ def _decode(target: Target) -> Iterator[Variant]:
         for cache, element in ({dtype: query} | FP8).items():
             types = f"{dtype}_{cache.removeprefix('float8_')}" if cache in FP8 else dtype
             family = f"decode_{types}_d{dims}"
-            for rows in (16, 32) if 32 * dims <= _MOST_OUTPUTS else (16,):
+            heights = (16, 32) if 32 * dims <= _MOST_OUTPUTS else (16,)
+            for rows in heights:
                 yield Variant(
                     f"{family}_r{rows}",
                     "hip",
@@ -42,6 +43,7 @@ def _decode(target: Target) -> Iterator[Variant]:
                     features=USUAL_FEATURES["decode"],
                     rows=rows,
                     tile=tile,
+                    takes_groups=rows == heights[-1],
                     family=family,
                 )
 
@@ -66,6 +68,7 @@ def _latent(target: Target) -> Iterator[Variant]:
                 features=USUAL_FEATURES[key.operator],
                 rows=rows,
                 tile=_tile(target, key.value_dim // 4),
+                takes_groups=rows == 64 and key.operator == "mla_decode",
                 family=family,
             )
 

@@ -39,7 +39,7 @@ _AMD_KEYS = (
     KernelKey("mla_decode", "bfloat16", "fp8", 576, 512),
     KernelKey("sparse_decode", "bfloat16", "v41", 512, 512),
 )
-_COMMONEST_KEY = KernelKey("decode", "bfloat16", "bfloat16", 128, 128)  # also with biases or a tree
+_COMMONEST_KEY = KernelKey("decode", "bfloat16", "bfloat16", 128, 128)  # also adapted
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class Constants:
     fnuz: bool = False  # some packed cache is in e4m3fnuz
     biased: bool = False  # rel_bias or ALiBi
     tree: bool = False  # a draft mask
+    grouped: bool = False  # it takes the line of a batch that shares prefixes
 
     @property
     def sparse(self) -> bool:
@@ -236,4 +237,4 @@ def variants(target: Target) -> Iterator[Variant]:
     yield from merge_variants(target)
     yield from {v.name: v for key in keys for v in split_variants(target, key)}.values()
     for variant in split_variants(target, _COMMONEST_KEY):
-        yield from (adapted(variant, biased=True), adapted(variant, tree=True))
+        yield from (adapted(variant, **{need: True}) for need in ("biased", "tree", "grouped"))

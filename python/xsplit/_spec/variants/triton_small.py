@@ -1,4 +1,4 @@
-"""The small kernels, which write caches and merge states: their tiles and their arguments.
+"""The kernels that are not attention: their tiles and their arguments.
 
 Dtypes and widths are values in the struct, so one variant serves all. Strides count bytes.
 """
@@ -109,9 +109,21 @@ MERGE_STATES = SmallKernel(
     ),
 )
 
+FIND_PREFIXES = SmallKernel(
+    "find_prefixes",
+    8,
+    _fields("Q", "words seq_lens table page_indptr cu_seqlens_q"),
+    (
+        *_fields("q", "table_stride"),  # in entries
+        *_fields("i", "phase batch table_width page_size max_keys max_q_len most_queries"),
+        *_fields("i", "least_saved_grains wide_lens wide_table wide_indptr wide_bounds"),
+    ),
+)
+
 SIMPLE_WRITE_KV = {
     KINDS.index(element): WRITE_KV._replace(cache=element.name) for element in (BFLOAT16, FLOAT16)
 }
 SMALL_KERNELS = {
-    kernel.source: kernel for kernel in (WRITE_KV, WRITE_NVFP4, WRITE_LATENTS, MERGE_STATES)
+    kernel.source: kernel
+    for kernel in (WRITE_KV, WRITE_NVFP4, WRITE_LATENTS, MERGE_STATES, FIND_PREFIXES)
 }

@@ -53,6 +53,7 @@ class Variant:
     gap: int = 0  # what it costs a block to begin another request, in tiles
     least_rows: int = 0  # with fewer a shorter kernel is faster; 0 means over half of `rows`
     runs_ahead: bool = False  # it loads its next split while it ends the last
+    takes_groups: bool = False  # of shared prefixes; the tallest native kernel of a shape must
     # Variants of one family give each row the same bits, so a batch-invariant policy may switch
     # between them. Empty: a family of its own.
     family: str = ""

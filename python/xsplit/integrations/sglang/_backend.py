@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.runtime_context import get_memory, get_spec
 from torch import Tensor
 
 import xsplit
 
-from .._serving import Requests, Step, refuse, refuse_present
+from .._serving import PrefixFinder, Requests, Step, refuse, refuse_present
 from ._cache import Cache
 
 
@@ -48,7 +48,10 @@ class XsplitBackend(AttentionBackend):
     # How much of the tables a step copies follows the host's lengths, so no graph may hold that.
     requires_eager_metadata = True
 
-    def __init__(self, runner: Any, cache: Cache, policy: str | None) -> None:
+    def __init__(
+        self, runner: Any, cache: Cache, policy: str | None, plans: dict[int, Any]
+    ) -> None:
+        """`plans` has, by their ids, the layers that can read a shared prefix once."""
         super().__init__()
         # SGLang's layers reach these through the backend.
         self.req_to_token_pool = runner.req_to_token_pool
@@ -57,6 +60,9 @@ class XsplitBackend(AttentionBackend):
         self.data_type = runner.kv_cache_dtype
 
         self.cache, self.policy, self.device = cache, policy, runner.device
+        self.shapes = {layer_id: plan.shape for layer_id, plan in plans.items()}
+        caches = not get_memory().disable_radix_cache
+        self.with_prefixes = PrefixFinder(plans.values(), cache.page_size, caches)
         self.latent = runner.use_mla_backend
         self.drafts = get_spec().speculative_num_draft_tokens
         self.tree_drafts = get_spec().speculative_algorithm == "NGRAM"
@@ -139,6 +145,8 @@ class XsplitBackend(AttentionBackend):
 
         self.tables = tables
         self.calls = self._calls(batch, tables.seq_lens, tables.pages)
+        if self._equal_q_len(batch) and tables.draft_mask is None:
+            self.calls = [*map(self.with_prefixes, self.calls)]
         if tables.window_pages is not None:
             self.window_calls = self._calls(batch, tables.seq_lens, tables.window_pages)
 
@@ -185,6 +193,7 @@ class XsplitBackend(AttentionBackend):
         out = q.new_empty(*q.shape[:2], layer.v_head_dim)
 
         options = {"scale": layer.scaling, "policy": self.policy}
+        operands: tuple[Any, ...]
         if self.latent:
             refuse_present({"MLA with sinks": sinks is not None})
             operands = (xsplit.mla_decode, q, keys[:, :, 0])
@@ -199,7 +208,8 @@ class XsplitBackend(AttentionBackend):
             if self.cache.is_scaled(layer):
                 options.update(k_scale=layer.k_scale, v_scale=layer.v_scale)
         for requests in self.window_calls if self.cache.in_window_pool(layer) else self.calls:
-            requests.attend(*operands, out=out, **options)
+            prefixes = requests.prefixes.get(self.shapes.get(layer.layer_id))
+            requests.attend(*operands, out=out, prefixes=prefixes, **options)
         return out.flatten(1)
 
     forward_extend = forward_decode

@@ -41,7 +41,7 @@ def create_backend(runner: Any) -> Any:
     if runner.use_mla_backend:
         # Each layer has a twin with all heads unfolded, which only SGLang's own prefill uses.
         layers = [layer for layer in layers if layer.qk_head_dim == cache.width(layer)]
-    shapes = {_shape_of(layer, cache, runner) for layer in layers}
+    shapes = [_shape_of(layer, cache, runner) for layer in layers]
     if not shapes:
         refuse("a model without attention layers of SGLang's own")
 
@@ -50,10 +50,12 @@ def create_backend(runner: Any) -> Any:
     if paired:
         prefill = _prefill_backend(runner, layers)
     _check_speculation(runner, layers, prefill)
-    for shape in shapes:
-        announce(log, shape, policy_for(invariant), runner.device, prefill)
+    policy = policy_for(invariant)
+    plans = [announce(log, shape, policy, runner.device, prefill) for shape in shapes]
+    pairs = zip(layers, plans, strict=True)
+    sharing = {layer.layer_id: plan for layer, plan in pairs if not window_of(layer)}
 
-    backend = XsplitBackend(runner, cache, policy_for(invariant))
+    backend = XsplitBackend(runner, cache, policy, sharing)
     if prefill == NAME and runner.use_mla_backend:
         _keep_prefill_latent()
     if paired:

@@ -1,5 +1,6 @@
 """What the three kinds of vLLM backend share."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
 
-from .._serving import announce, policy_for
+from .._serving import PrefixFinder, announce, policy_for
 from . import backend_name
 
 log = init_logger("vllm.xsplit")
@@ -48,6 +49,13 @@ def plan_layer(shape: Any, engine_prefill: str) -> Any:
     prefill = "xsplit" if prefill_on_xsplit() else engine_prefill
     policy = policy_for(envs.VLLM_BATCH_INVARIANT)
     return announce(log, shape, policy, current_platform.device_type, prefill)
+
+
+def prefix_finder(impls: Iterable[Any], kv_cache_spec: Any, vllm_config: Any) -> PrefixFinder:
+    """A rank's part of a spread context is read without it."""
+    plans = [impl.plan for impl in impls if impl.dcp_world_size == 1]
+    caches = vllm_config.cache_config.enable_prefix_caching
+    return PrefixFinder(plans, kv_cache_spec.block_size, caches)
 
 
 def reserve_scratch(plan: Any, device: torch.device) -> None:

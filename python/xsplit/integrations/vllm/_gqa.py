@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from vllm import _custom_ops, envs
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
@@ -20,7 +20,14 @@ import xsplit
 
 from .._serving import Requests, Step, refuse, refuse_present
 from . import _prefill
-from ._common import DecodeGraphs, Traits, plan_layer, prefill_on_xsplit, reserve_scratch
+from ._common import (
+    DecodeGraphs,
+    Traits,
+    plan_layer,
+    prefill_on_xsplit,
+    prefix_finder,
+    reserve_scratch,
+)
 
 
 @dataclass
@@ -52,6 +59,9 @@ class GqaBuilder(DecodeGraphs, AttentionMetadataBuilder):
         )
         self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
         self.prefill_on_xsplit = prefill_on_xsplit()
+        impls = (layers[name].impl for name in layer_names)
+        sharing = (impl for impl in impls if impl.window is None and impl.alibi_slopes is None)
+        self.with_prefixes = prefix_finder(sharing, kv_cache_spec, vllm_config)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
@@ -65,7 +75,7 @@ class GqaBuilder(DecodeGraphs, AttentionMetadataBuilder):
         step = Step(starts, batch.query_start_loc, seq_lens, batch.block_table_tensor)
         decodes, _, rows, _ = split_decodes_and_prefills(batch, self.reorder_batch_threshold)
 
-        calls = [step.leading(decodes, rows)] if rows else []
+        calls = [self.with_prefixes(step.leading(decodes, rows))] if rows else []
         prefills = None
         if decodes < count and self.prefill_on_xsplit:
             calls += step.pieces(rows)
@@ -159,16 +169,19 @@ class GqaImpl(AttentionImpl):
         return SpreadContext(self.dcp_rank, self.dcp_world_size, parallel_config)
 
     def _keys_and_values(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
+        kv_cache = kv_cache.view(self.fp8) if self.fp8 else kv_cache
         return kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
+
+    def _scales(self, layer: Any) -> dict[str, Any]:
+        return {"k_scale": layer._k_scale, "v_scale": layer._v_scale} if self.fp8 else {}
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         if kv_cache.numel():
-            _custom_ops.reshape_and_cache_flash(
-                key, value, *self._keys_and_values(kv_cache), slot_mapping,
-                self.kv_cache_dtype, layer._k_scale, layer._v_scale,
-            )  # fmt: skip
+            rows = slice(len(slot_mapping))  # the others pad a graph
+            k, v = self._keys_and_values(kv_cache)
+            xsplit.write_kv(k, v, key[rows], value[rows], slot_mapping, **self._scales(layer))
 
     def forward(
         self,
@@ -187,7 +200,7 @@ class GqaImpl(AttentionImpl):
         if attn_metadata is None:
             reserve_scratch(self.plan, query.device)
             return output.zero_()
-        k, v = self._keys_and_values(kv_cache.view(self.fp8) if self.fp8 else kv_cache)
+        k, v = self._keys_and_values(kv_cache)
         if self.spread:
             self.spread.attend(self, attn_metadata, (query, key, value), k, v, output)
             return output
@@ -200,9 +213,9 @@ class GqaImpl(AttentionImpl):
                 softcap=self.softcap,
                 sinks=self.sinks,
                 alibi_slopes=self.alibi_slopes,
-                k_scale=layer._k_scale if self.fp8 else None,
-                v_scale=layer._v_scale if self.fp8 else None,
                 policy=self.plan.policy,
+                prefixes=requests.prefixes.get(self.plan.shape),
+                **self._scales(layer),
             )  # fmt: skip
         if attn_metadata.prefills is not None:
             _prefill.attend(self, layer, attn_metadata.prefills, query, k, v, output)

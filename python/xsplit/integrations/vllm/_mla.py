@@ -17,7 +17,14 @@ from vllm.model_executor.layers.attention.mla_attention import (
 import xsplit
 
 from .._serving import Requests, Step, refuse_present
-from ._common import DecodeGraphs, Traits, plan_layer, prefill_on_xsplit, reserve_scratch
+from ._common import (
+    DecodeGraphs,
+    Traits,
+    plan_layer,
+    prefill_on_xsplit,
+    prefix_finder,
+    reserve_scratch,
+)
 
 LATENT, ROPE = 512, 64
 
@@ -52,6 +59,9 @@ class MlaBuilder(DecodeGraphs, MLACommonMetadataBuilder):
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        layers = vllm_config.compilation_config.static_forward_context
+        impls = (layers[name].impl for name in layer_names)
+        self.with_prefixes = prefix_finder(impls, kv_cache_spec, vllm_config)
         self.longest_decode: int = self.reorder_batch_threshold
         if prefill_on_xsplit() and self.dcp_world_size == 1:
             self.reorder_batch_threshold: int = vllm_config.scheduler_config.max_num_batched_tokens
@@ -73,7 +83,7 @@ class MlaBuilder(DecodeGraphs, MLACommonMetadataBuilder):
         if step.longest_query(0, count) > self.longest_decode:
             calls = step.pieces()
         else:
-            calls = [step.leading(count, num_decode_tokens)]
+            calls = [self.with_prefixes(step.leading(count, num_decode_tokens))]
         return MlaDecodes(
             block_table=block_table_tensor,
             seq_lens=seq_lens_device,
@@ -112,6 +122,7 @@ class MlaImpl(MLACommonImpl):
                 out=out,
                 scale=self.scale,
                 policy=self.plan.policy,
+                prefixes=requests.prefixes.get(self.plan.shape),
                 return_lse=self.need_to_return_lse_for_decode,
             )  # fmt: skip
             if self.need_to_return_lse_for_decode:

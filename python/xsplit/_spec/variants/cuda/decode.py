@@ -64,5 +64,6 @@ def variants(target: Target) -> Iterator[Variant]:
                         rows=rows,
                         tile=_WARP_KEYS * warps,
                         gap=2,
+                        takes_groups=not target.has_wgmma and rows == min(32, most),
                         family=family,
                     )

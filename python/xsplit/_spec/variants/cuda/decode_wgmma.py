@@ -53,6 +53,7 @@ def _kernels(cache: str, key_dims: int, value_dims: int) -> Iterator[Variant]:
             gap=2,
             least_rows=most_rows(key_dims) + 1 if rows == _GROUP_ROWS else 0,
             runs_ahead=True,
+            takes_groups=True,
             family="" if paired else family,  # a pair sums in another order
         )
 

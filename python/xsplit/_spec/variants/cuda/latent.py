@@ -42,7 +42,7 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
         "DIMS": key.head_dim,
     }
     # Widening fp8 needs two blocks' warps. Otherwise one block leaves half as much to merge.
-    packed = key.cache in FORMATS
+    packed, dense = key.cache in FORMATS, key.operator == "mla_decode"
     stages = 3 if not packed and blocks_per_sm(target) == 2 else 2
     for rows in (8, 16):
         yield Variant(
@@ -57,6 +57,7 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
             rows=rows,
             tile=32,
             gap=2 if packed else 4,
+            takes_groups=dense and rows == 16 and not target.has_wgmma,
             family=family,
             pace=_pace(target, key, rows),
         )
@@ -74,7 +75,8 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
             tile=64,
             gap=2,
             # Two short blocks take twice the time for a key, but start sooner, which suits lists.
-            least_rows=17 if key.operator == "mla_decode" else 0,
+            least_rows=17 if dense else 0,
+            takes_groups=dense,
             pace=_pace(target, key, 64),
         )
 
@@ -86,6 +88,7 @@ def _folding(
         kernel,
         name=f"{kernel.name}_folding",
         tile=finisher.tile,
+        takes_groups=False,
         gap=kernel.gap * kernel.tile // finisher.tile,
         family=f"{kernel.family or kernel.name}_folding",
         folding=Folding(spread_bytes, spread_cost, finisher.name, dims),
@@ -121,9 +124,14 @@ def variants(target: Target) -> Iterator[Variant]:
                 yield _folding(kernel, finisher, kernel.rows * _TILE_OUTPUT_BYTES, cost, dims=512)
             else:
                 dense = key.operator == "mla_decode"
-                name = f"fold_{key.dtype if dense else _family(key)}_weights"
                 finisher = replace(
-                    kernel, name=name, source="fold/weights.cu", threads=640, serves=(), pace=None
+                    kernel,
+                    name=f"fold_{key.dtype if dense else _family(key)}_weights",
+                    source="fold/weights.cu",
+                    threads=640,
+                    serves=(),
+                    takes_groups=False,
+                    pace=None,
                 )
                 yield finisher
                 yield _folding(
