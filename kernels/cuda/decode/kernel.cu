@@ -1,21 +1,23 @@
 // The split kernel of `decode`.
 //
-// A block holds up to kRows rows of one KV head. Each warp takes 16 keys of every tile, with a
-// ring of copies and a softmax of its own, so the main loop has no block barrier. The warps are
+// A block holds up to kRows rows of one KV head. Each warp takes 16 or 32 keys of every tile, with
+// a ring of copies and a softmax of its own, so the main loop has no block barrier. The warps are
 // merged once for each split, through shared memory.
-#include "cuda/decode/config.cuh"
+#include "cuda/decode/nvfp4_stage.cuh"
+#include "cuda/decode/plain_stage.cuh"
 #include "cuda/shared/entry.cuh"
-#include "cuda/shared/paging.cuh"
 #include "cuda/shared/scoring.cuh"
 #include "cuda/shared/split_results.cuh"
 
 namespace decode {
 
+using Stage = std::conditional_t<kCache == Element::kE2m1, Nvfp4Stage<kCache>, PlainStage<kCache>>;
+
 constexpr float kWeightScale = kProduct == Element::kFloat16 ? kFloat16WeightScale : 1;
-constexpr float kOutputScale = kWeightScale / kShortfall<kCache>;
+constexpr float kOutputScale = kWeightScale / Stage::kValueShortfall;
 
 struct alignas(128) Ring {
-  char stages[kStages * kStageBytes];
+  Stage stages[kStages];
   int pages[kStages][kWarpKeys], high_words[kStages][kWarpKeys];
   unsigned present[kStages];  // a bit for each key that was read
 };
@@ -37,24 +39,22 @@ union RingThenResult {
   WarpResult result;
 };
 
-constexpr int kOtherBytes = kRows * (2 * kDims + 64) + 1024;
+constexpr bool kShortOfRegisters = kRowGroups > 2 || kValueDims > 256 || kKeyRuns > 1;
+constexpr int kOtherBytes = kRows * (2 * kKeyDims + 64) + 1024;
 constexpr bool kRuns =
     kRowGroups <= 2 && kWarps * sizeof(RingBesideResult) + kOtherBytes <= kSharedBudget;
 using WarpShared = std::conditional_t<kRuns, RingBesideResult, RingThenResult>;
 
 struct BlockShared {
   WarpShared warps[kWarps];
-  uint2 queries[kRowGroups][kDims / 16][32];  // each lane's part of a QueryTile
+  uint2 queries[kRowGroups][kKeyDims / 16][32];  // each lane's part of a QueryTile
   RowOptions options[kRows];
   RowOutlet outlets[kRows];
   float scales[kRows];
-  Walk<false> walks[kWarps];  // where the output leaves no registers for them
+  Walk<false> walks[kWarps];  // where the kernel is short of registers
 };
 
-using Scores = float[kRowGroups][4];
-using Output = OutputTile<kDims, kRowGroups>;
-
-// Brings a warp's keys and values into its ring. Lanes 0-15 each find a key, 16-31 its value.
+// Brings a warp's keys and values into its ring.
 class Loader {
  public:
   DEVICE Loader(const Args& args, const Request& request, const Split& split, int kv_head,
@@ -62,14 +62,9 @@ class Loader {
       : args_(args),
         request_(request),
         table_(args, request, split),
+        planes_(args, kv_head),
         own_key_(first_key + lane_id() % kWarpKeys),
-        steps_(split.main_tiles) {
-    const bool is_key = lane_id() < kWarpKeys;
-    const long long head_stride = is_key ? args.k_head_stride : args.v_head_stride;
-    head_ = (is_key ? args.k : args.v) + kv_head * head_stride * kElementBytes;
-    page_stride_ = (is_key ? args.k_page_stride : args.v_page_stride) * kElementBytes;
-    token_stride_ = (is_key ? args.k_token_stride : args.v_token_stride) * kElementBytes;
-  }
+        steps_(split.main_tiles) {}
 
   DEVICE int look_up(int step) const {
     const int key = own_key_ + step * kTile, page = table_.look_up(args_, key);
@@ -89,17 +84,13 @@ class Loader {
     if (step < steps_) {
       const int key = own_key_ + step * kTile;
       if (args_.draft_mask && is_unused_draft(args_, request_, key)) page = kNoPage;
-      const Source row = locate_key(args_, head_, page_stride_, token_stride_, page, key);
-      copy_rows<kPitch>(shared_address(own.stages) + stage * kStageBytes, row,
-                        args_.flags & kUnaligned);
-      const unsigned present = __ballot_sync(kAllLanes, row.present);
+      const unsigned present =
+          __ballot_sync(kAllLanes, planes_.copy(args_, page, key, own.stages[stage]));
       if (lane_id() == 0) own.present[stage] = present;
       const int ahead = key + kStages * kTile, i = lane_id() % kWarpKeys;
-      if (lane_id() < kWarpKeys) {
-        table_.copy_entry(args_, ahead, i, own.pages[stage]);
-      } else if (table_.has_high_word(args_, ahead)) {
+      if (lane_id() < kWarpKeys) table_.copy_entry(args_, ahead, i, own.pages[stage]);
+      if (lane_id() >= kLanes - kWarpKeys && table_.has_high_word(args_, ahead))
         table_.copy_entry(args_, ahead, i, own.high_words[stage], 1);
-      }
     }
     commit_copies();
   }
@@ -108,8 +99,7 @@ class Loader {
   const Args& args_;
   const Request& request_;
   PageTable table_;
-  const char* head_;
-  uint64_t page_stride_, token_stride_;
+  Stage::Planes planes_;
   int own_key_, steps_;
 };
 
@@ -123,7 +113,7 @@ struct Softmax {
   }
 
   // Turns scores into the B operand of the product with the values.
-  DEVICE void weigh(const Scores& scores, Output& output, uint2 (&weights)[kRowGroups]) {
+  DEVICE void weigh(const Scores& scores, Output& output, Weights& weights) {
     bool rises = false;
 #pragma unroll
     for (int i = 0; i < 4 * kRowGroups; ++i) rises |= scores[i / 4][i % 4] > maxima[i / 4][i % 2];
@@ -180,6 +170,7 @@ struct Softmax {
   }
 };
 
+// For a run of keys. `present` has all bits set if all the step's keys were read.
 DEVICE void apply_options(const Args& args, const Request& request, const BlockShared& shared,
                           int first_key, unsigned present, Scores& scores) {
   const auto for_each_score = [&](auto change) {
@@ -195,7 +186,7 @@ DEVICE void apply_options(const Args& args, const Request& request, const BlockS
   if (args.alibi_slopes) {
     for_each_score([&](int r, int key, float s) { return with_alibi(shared.options[r], key, s); });
   }
-  if (!PlainKeys(args, request).hold(first_key, kWarpKeys) || present != kAllLanes) {
+  if (!PlainKeys(args, request).hold(first_key, kRunKeys) || present != kAllLanes) {
     for_each_score([&](int r, int key, float s) {
       if (!(present >> (key - first_key) & 1)) return -kInfinity;
       return masked_and_biased(args, request, shared.options[r], key, s);
@@ -208,15 +199,15 @@ class QueryGroup {
  public:
   DEVICE void load(const Args& args, const Request& request, const RowTile& rows, int n) {
     row_ = rows.row(args, request, min(8 * n + lane_id() / 4, rows.live_rows(args, request) - 1));
-    tile_.load(row_.query(args), 0, kFp8);
+    Stage::load_queries(tile_, row_.query(args));
     k_scale_ = load_scale(args.k_scales, rows.kv_head * args.k_scale_stride);
   }
 
   DEVICE void store(const Args& args, const Request& request, int n, BlockShared& shared) {
     float scale = args.scale * k_scale_ * kLog2e;
-    if constexpr (kFp8) scale *= tile_.rescale_to_float16(args);
+    if constexpr (kWidens) scale *= tile_.rescale_to_float16(args);
 #pragma unroll
-    for (int i = 0; i < kDims / 16; ++i) shared.queries[n][i][lane_id()] = tile_.steps[i];
+    for (int i = 0; i < kKeyDims / 16; ++i) shared.queries[n][i][lane_id()] = tile_.steps[i];
     if (lane_id() % 4 == 0) {
       shared.scales[8 * n + lane_id() / 4] = scale;
       shared.options[8 * n + lane_id() / 4] = RowOptions::load(args, request, row_);
@@ -225,14 +216,14 @@ class QueryGroup {
 
  private:
   Row row_;
-  QueryTile<kDims> tile_;
+  QueryTile<kKeyDims> tile_;
   float k_scale_;
 };
 
 // Writes the split that comes `later` ones after the first of a run.
 DEVICE void merge_warps(const Args& args, const Request& request, const Split& split,
                         const RowTile& rows, int later, const BlockShared& shared) {
-  constexpr int kRowThreads = kThreads / 8 < kDims / 4 ? kThreads / 8 : kDims / 4;
+  constexpr int kRowThreads = kThreads / 8 < kValueDims / 4 ? kThreads / 8 : kValueDims / 4;
   const int first_dim = threadIdx.x % kRowThreads * 4, live_rows = rows.live_rows(args, request);
 #pragma unroll 1
   for (int r = threadIdx.x / kRowThreads; r < live_rows; r += kThreads / kRowThreads) {
@@ -247,9 +238,9 @@ DEVICE void merge_warps(const Args& args, const Request& request, const Split& s
       sum = fmaf(shared.warps[w].result.sums[r], weights[w], sum);
     }
     const Normaliser normaliser(highest, sum);
-    float4 outs[kDims / 4 / kRowThreads] = {};
+    float4 outs[kValueDims / 4 / kRowThreads] = {};
 #pragma unroll
-    for (int i = 0; i < kDims / 4 / kRowThreads; ++i) {
+    for (int i = 0; i < kValueDims / 4 / kRowThreads; ++i) {
 #pragma unroll
       for (int w = 0; w < kWarps; ++w) {
         const float* dims = shared.warps[w].result.outputs + r * kOutputPitch + first_dim;
@@ -258,7 +249,7 @@ DEVICE void merge_warps(const Args& args, const Request& request, const Split& s
     }
     outlet.writer(args, split, normaliser.lse2, first_dim == 0).write([&](auto store) {
 #pragma unroll
-      for (int i = 0; i < kDims / 4 / kRowThreads; ++i) {
+      for (int i = 0; i < kValueDims / 4 / kRowThreads; ++i) {
         store(first_dim + 4 * i * kRowThreads, scaled(outs[i], normaliser.factor / kOutputScale));
       }
     });
@@ -303,20 +294,20 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
     NO_UNROLL for (; step < end; ++step) {
       wait_for_copies<kStages - 1>();
       __syncwarp();
-      const uint32_t tile = shared_address(own.stages) + stage * kStageBytes;
-      const auto keys = keys_in<kPitch>(tile), values = values_in<kPitch>(tile).down(kWarpKeys);
       const int next_page = loader.copied_page(step + kStages, own, stage);
 
-      Scores scores = {};
-      multiply_keys<kCache, kDims>(scores, keys,
-                                   [&](int n, int i) { return shared.queries[n][i][lane_id()]; });
-      apply_options(args, request, shared, first_key + step * kTile, own.present[stage], scores);
-      uint2 weights[kRowGroups];
-      softmax.weigh(scores, output, weights);
-      if constexpr (kFp8) {
-        output.add_fp8<kProduct>(values, weights, ShortValues<kCache>{});
-      } else {
-        output.add<kProduct>(values, weights);
+      Scores scores[kKeyRuns] = {};
+      const auto queries = [&](int n, int i) { return shared.queries[n][i][lane_id()]; };
+      UNROLL for (int run = 0; run < kKeyRuns; ++run) own.stages[stage].score(run, queries,
+                                                                              scores[run]);
+      UNROLL for (int run = 0; run < kKeyRuns; ++run) {
+        const unsigned present =
+            __funnelshift_r(own.present[stage], own.present[stage], kRunKeys * run);
+        apply_options(args, request, shared, first_key + step * kTile + kRunKeys * run, present,
+                      scores[run]);
+        Weights weights;
+        softmax.weigh(scores[run], output, weights);
+        own.stages[stage].add_values(run, weights, output);
       }
 
       __syncwarp();
@@ -325,7 +316,7 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
     }
     __syncwarp();
     WarpResult& result = shared.warps[warp].result;
-    output.store<kOutputPitch>(result.outputs, kFp8);
+    Stage::store(output, result.outputs);
     softmax.store(result);
     __syncthreads();
     merge_warps(args, request, split, rows, later, shared);
@@ -341,12 +332,11 @@ KERNEL {
   using namespace decode;
   BlockShared& shared = *reinterpret_cast<BlockShared*>(dynamic_shared);
   const int warp = warp_id();
-  specialised<kRows <= 16>(args, [&](const Args& args) {
-    const auto work = [&](auto& schedule, auto& request, auto& split, auto& rows) {
-      attend(args, schedule, request, split, rows, warp, shared);
-    };
-    if constexpr (kRowGroups > 2) {
-      for_each_split<false>(args, work, ParkInWarp<false>{shared.walks[warp]});
+  specialised<kRows <= 16>(args, [&](const Args& args) INLINED {
+    const auto work = [&](auto& schedule, auto& request, auto& split, auto& rows)
+                          INLINED { attend(args, schedule, request, split, rows, warp, shared); };
+    if constexpr (kShortOfRegisters) {
+      for_each_split<false, kRuns>(args, work, ParkInWarp<false>{shared.walks[warp]});
     } else {
       for_each_split<false, kRuns>(args, work);
     }

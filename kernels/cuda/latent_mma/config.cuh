@@ -12,15 +12,16 @@ constexpr bool kPacked = kFormat != Format::kPlain;
 constexpr int kPartDims = 64, kParts = kValueDims / kPartDims;
 // The 16-bit dims of "v4" move up to a multiple of 128 bytes.
 constexpr int kWideShift = kFormat == Format::kV4 ? 64 : 0;
-constexpr int kPitch = kRecordBytes + kWideShift;
+constexpr int kRowBytes = kRecordBytes + kWideShift;
+constexpr int kPitch = kBareFp8 ? (kRowBytes + 127) / 128 * 128 : kRowBytes;
 static_assert(kStep == 32 && kWarps == kParts && kStages >= 2 && kStages < kWarps);
 
 constexpr int kRowGroups = kRows / 8;
 static_assert(kRows == 8 || kRows == 16);
 
-// A slice is two parts, and 16 of the dims that only keys have.
-constexpr int kSlices = 4, kSliceParts = kParts / kSlices, kTailDims = 16;
-constexpr bool kHasTail = kKeyDims > kValueDims;
+// A slice is two parts, and the first slices also have 32 bytes of the dims that only keys have.
+constexpr int kSlices = 4, kSliceParts = kParts / kSlices, kTailDims = kBareFp8 ? 32 : 16;
+constexpr int kTailSlices = (kKeyDims - kValueDims) / kTailDims;
 
 // In the softmax, eight threads share a row, with four keys each.
 constexpr int kRowThreads = kStep / 4;

@@ -61,7 +61,8 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
   const Scorer scorer(args, warp, queries, shared);
 
   const bool has_row = warp < kRows * kRowThreads / 32;
-  const bool has_fp8 = kPacked && (kFormat == Format::kV32 || holds_fp8(warp));
+  const bool has_fp8 = kFp8Dims >= kValueDims || (kPacked && holds_fp8(warp));
+  const float scale = args.scale * (kBareFp8 ? load_scale(args.k_scales, 0) : 1) * kLog2e;
   const int visible =
       kSparse ? 0
               : visible_keys(args, request, row_of(threadIdx.x / kRowThreads)) - keys.first_key(0);
@@ -81,7 +82,7 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
     __syncthreads();
     const bool folds = kFolds && ((step + 1u) % kTileSteps == 0 || step == steps - 1);
     if (has_row) {
-      softmax.weigh(shared, stage, args.scale * kLog2e, visible - step * kStep);
+      softmax.weigh(shared, stage, scale, visible - step * kStep);
       if (folds) {
         const int r = threadIdx.x / kRowThreads;
         const float2 end = softmax.finish();
@@ -137,12 +138,11 @@ KERNEL {
   using namespace latent_mma;
   StepMemory& shared = *reinterpret_cast<StepMemory*>(dynamic_shared);
   const int warp = warp_id();
-  specialised<true>(args, [&](const Args& args) {
+  specialised<true>(args, [&](const Args& args) INLINED {
     for_each_split<kSparse>(
         args,
-        [&](auto& schedule, auto& request, auto& split, auto& rows) {
-          attend(args, schedule, request, split, rows, warp, shared);
-        },
+        [&](auto& schedule, auto& request, auto& split, auto& rows)
+            INLINED { attend(args, schedule, request, split, rows, warp, shared); },
         ParkInWarp<kSparse>{shared.walks[warp]});
   });
 }

@@ -17,9 +17,9 @@ struct StepMemory {
   float scores[kSlices][kRows * kScorePitch];
   float weights[kRows * kWeightPitch];
   float rescales[kRows];
-  float kept[kFolds ? kRows : 2], added[kFolds ? kRows : 2];  // OutputFold::Weights
-  float query_factors[kParts][kRows];                         // undo the scaling to float16
-  uint2 tail_queries[kSlices][kRowGroups][32];                // no registers are left for them
+  float kept[kFolds ? kRows : 2], added[kFolds ? kRows : 2];    // OutputFold::Weights
+  float query_factors[kParts + kBareFp8 * kTailSlices][kRows];  // undo the scaling to float16
+  uint2 tail_queries[kSlices][kRowGroups][32];                  // no registers are left for them
   float2 maxima_and_sums[kRows];
   RowOutlet outlets[kRows];
   Walk<kSparse> walks[kWarps];

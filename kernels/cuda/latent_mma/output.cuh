@@ -6,13 +6,13 @@
 namespace latent_mma {
 
 // The weights of 16 keys, as the B operand.
-template <bool kFp8>
+template <bool kScaled>
 DEVICE void load_weights(const StepMemory& shared, const Stage& stage, int part, int first_key,
                          uint2 (&weights)[kRowGroups]) {
   const auto pair_of = [&](int n, int key) {
     const float* row = shared.weights + (8 * n + lane_id() / 4) * kWeightPitch;
     float2 p = *reinterpret_cast<const float2*>(row + key);
-    if constexpr (kFp8) {
+    if constexpr (kScaled) {
       const float2 scales = *reinterpret_cast<const float2*>(stage.scales[part] + key);
       p = {p.x * scales.x, p.y * scales.y};
     }
@@ -50,12 +50,15 @@ class Output {
     uint2 weights[kStep / 16][kRowGroups];
 #pragma unroll
     for (int i = 0; i < kStep / 16; ++i)
-      load_weights<kFp8>(shared, stage, part, 16 * i, weights[i]);
+      load_weights<kFp8 && kPacked>(shared, stage, part, 16 * i, weights[i]);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
 #pragma unroll
       for (int i = 0; i < kStep / 16; ++i) {
-        if constexpr (kFp8) {
+        if constexpr (kBareFp8) {
+          halves_[h].add_fp8<kWide>(values.along(h * kHalfDims).down(16 * i), weights[i],
+                                    ValuesAsFloat16<Element::kE4m3fn>{});
+        } else if constexpr (kFp8) {
           halves_[h].add_fp8<kWide>(values.along(h * kHalfDims).down(16 * i), weights[i],
                                     ValuesAsBfloat16{fnuz});
         } else {

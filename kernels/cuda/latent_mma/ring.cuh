@@ -107,9 +107,9 @@ class RingLoader {
                         Address::permutation(key())};
     const char* from = opaque(source.record + 16 * part());
 #pragma unroll(kUnalignedCache ? 1 : kPitch)
-    for (int byte = 0; byte < kPitch; byte += 16 * kParts) {
+    for (int byte = 0; byte < kRowBytes; byte += 16 * kParts) {
       const bool is_wide = byte >= kWideOffset;
-      if (byte + 16 * part() < (kWideShift && !is_wide ? kWideOffset : kPitch))
+      if (byte + 16 * part() < (kWideShift && !is_wide ? kWideOffset : kRowBytes))
         copy_bytes(Constant<16>{}, to.along(byte).bits, from + byte - is_wide * kWideShift);
     }
     if constexpr (kPacked) {

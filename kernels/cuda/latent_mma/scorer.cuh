@@ -13,18 +13,23 @@ class Scorer {
 #pragma unroll
     for (int n = 0; n < kRowGroups; ++n) {
       const char* row = queries + (8 * n + lane_id() / 4) * kQueryPitch;
-      if (kHasTail && first_key_ == 0) {
+      const auto fit = [&](auto& tile, int part) {
+        const float factor = tile.rescale_to_float16(args);
+        if (first_key_ == 0 && lane_id() % 4 == 0)
+          shared.query_factors[part][8 * n + lane_id() / 4] = factor;
+      };
+      if (has_tail() && first_key_ == 0) {
         QueryTile<kTailDims> tail;
-        tail.load(row, tail_dim(), false);
-        shared.tail_queries[slice_][n][lane_id()] = tail.steps[0];
+        tail.load(row, tail_dim(), kBareFp8);
+        if constexpr (kBareFp8) fit(tail, kParts + slice_);
+        UNROLL for (int i = 0; i < kTailSteps; ++i) {
+          shared.tail_queries[kTailSteps * slice_ + i][n][lane_id()] = tail.steps[i];
+        }
       }
 #pragma unroll
       for (int i = 0; i < kSliceParts; ++i) {
         parts_[i][n].load(row, part(i) * kPartDims, is_fp8(i));
-        if (!is_fp8(i)) continue;
-        const float factor = parts_[i][n].rescale_to_float16(args);
-        if (first_key_ == 0 && lane_id() % 4 == 0)
-          shared.query_factors[part(i)][8 * n + lane_id() / 4] = factor;
+        if (is_fp8(i)) fit(parts_[i][n], part(i));
       }
     }
   }
@@ -32,15 +37,21 @@ class Scorer {
   DEVICE void score(const Stage& stage, bool fnuz, StepMemory& shared) const {
     const auto keys = keys_in<kPitch>(shared_address(stage.records) + first_key_ * kPitch);
     Scores scores = {};
-    if constexpr (kHasTail) {
-      const auto queries = [&](int n, int) { return shared.tail_queries[slice_][n][lane_id()]; };
-      multiply_keys<kWide, kTailDims>(scores, keys.along(row_offset(tail_dim())), queries);
+    if (has_tail()) {
+      const auto queries = [&](int n, int i) {
+        return shared.tail_queries[kTailSteps * slice_ + i][n][lane_id()];
+      };
+      constexpr Element kTail = kBareFp8 ? Element::kE4m3fn : kWide;
+      multiply_keys<kTail, kTailDims>(scores, keys.along(row_offset(tail_dim())), queries);
+      UNROLL for (int i = 0; kBareFp8 && i < 4 * kRowGroups; ++i) {
+        scores[i / 4][i % 4] *= query_factor(shared, kParts + slice_, i / 4, i % 4);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kSliceParts; ++i) {
       if (!is_fp8(i)) {
         multiply_keys<kWide>(scores, keys.along(row_offset(part(i) * kPartDims)), parts_[i]);
-      } else if (fnuz) {
+      } else if (kPacked && fnuz) {
         add_fp8<Element::kE4m3fnuz>(scores, shared, stage, keys, i);
       } else {
         add_fp8<Element::kE4m3fn>(scores, shared, stage, keys, i);
@@ -56,12 +67,22 @@ class Scorer {
  private:
   using Scores = float[kRowGroups][4];
 
+  static constexpr int kTailSteps = kTailDims / 16;
+
+  // For entry c of row group n's scores.
+  DEVICE static float query_factor(const StepMemory& shared, int part, int n, int c) {
+    return shared.query_factors[part][8 * n + lane_id() % 4 * 2 + c % 2];
+  }
+
+  DEVICE bool has_tail() const {
+    return kTailSlices == kSlices || (kTailSlices && slice_ < kTailSlices);
+  }
   DEVICE int part(int i) const { return slice_ * kSliceParts + i; }
   DEVICE int tail_dim() const { return kValueDims + slice_ * kTailDims; }
   DEVICE int own_key() const { return first_key_ + lane_id() / 4; }
   // Only the very last part of "v4" differs from the rest.
   DEVICE bool is_fp8(int i) const {
-    return kPacked && (holds_fp8(kParts - kSliceParts + i) || slice_ < kSlices - 1);
+    return kFp8Dims && (holds_fp8(kParts - kSliceParts + i) || slice_ < kSlices - 1);
   }
 
   template <Element kFp8>
@@ -71,11 +92,12 @@ class Scorer {
     multiply_keys<kFp8>(raw, keys.along(part(i) * kPartDims), parts_[i]);
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      const float scale = stage.scales[part(i)][own_key() + c / 2 * 8];
+      const float scale = kPacked ? stage.scales[part(i)][own_key() + c / 2 * 8] : 1;
 #pragma unroll
       for (int n = 0; n < kRowGroups; ++n) {
-        const float factor = shared.query_factors[part(i)][8 * n + lane_id() % 4 * 2 + c % 2];
-        scores[n][c] = fmaf(raw[n][c] * factor, scale, scores[n][c]);
+        const float factor = query_factor(shared, part(i), n, c);
+        scores[n][c] = kPacked ? fmaf(raw[n][c] * factor, scale, scores[n][c])
+                               : fmaf(raw[n][c], factor, scores[n][c]);
       }
     }
   }

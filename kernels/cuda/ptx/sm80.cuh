@@ -7,6 +7,8 @@
 #include "common/config.h"
 
 #define DEVICE __device__ __forceinline__
+// For a long lambda that is called twice. A real call would put its arguments in local memory.
+#define INLINED __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 

@@ -4,7 +4,9 @@
 #include "common/softmax.h"
 
 constexpr Format kFormat = Format::XSPLIT_FORMAT;
-constexpr Element kWide = Element::XSPLIT_WIDE;  // of q, and of the dims that are not fp8
+// Of the weights, and of the dims that are not fp8. It is q's too, unless all dims are fp8.
+constexpr Element kWide = Element::XSPLIT_WIDE;
+constexpr bool kBareFp8 = XSPLIT_BARE_FP8;  // every dim is e4m3fn, with no scales among them
 constexpr bool kSparse = XSPLIT_SPARSE;
 constexpr int kKeyDims = XSPLIT_DIMS;
 constexpr int kValueDims = 512;
@@ -13,9 +15,10 @@ constexpr int kStep = XSPLIT_STEP, kTileSteps = kTile / kStep;
 static_assert(kTileSteps == 1 || (kFolds && !kSparse));
 
 // A token's record: kFp8Dims bytes, then for "v32" four multipliers, then the 16-bit dims.
-constexpr int kFp8Dims = kRecordOf<kFormat>.coded_dims;
-constexpr int kWideOffset = kRecordOf<kFormat>.tail_offset;
+constexpr int kFp8Dims = kBareFp8 ? kKeyDims : kRecordOf<kFormat>.coded_dims;
+constexpr int kWideOffset = kBareFp8 ? kKeyDims : kRecordOf<kFormat>.tail_offset;
 constexpr int kRecordBytes = kWideOffset + 2 * (kKeyDims - kFp8Dims);
+constexpr int kStrideBytes = kFp8Dims ? 1 : 2;  // of one element of the cache's tensor
 constexpr int kV4ScaleBytes = kRecordOf<Format::kV4>.scale_bytes;
 static_assert(kFormat == Format::kPlain || (kSparse && kWide == Element::kBfloat16));
 

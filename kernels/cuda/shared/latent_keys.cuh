@@ -86,7 +86,7 @@ class LatentKeys {
   DEVICE LatentKey locate(int step, int i, WideIndex found) const {
     const Args& a = args_;
     if constexpr (!kSparse) {
-      return {locate_key(a, a.k, 2 * a.k_page_stride, 2 * a.k_token_stride,
+      return {locate_key(a, a.k, kStrideBytes * a.k_page_stride, kStrideBytes * a.k_token_stride,
                          found.high ? kNoPage : found.low, first_key(step) + i)};
     }
     const bool extra = in_extra(step);
@@ -95,14 +95,14 @@ class LatentKeys {
     const unsigned page = page_of(found.low, extra ? a.extra_page_magic : a.page_magic,
                                   extra ? a.extra_page_shift : a.page_shift);
     const unsigned within = found.low - page * page_size;
-    constexpr int kUnit = kFormat == Format::kPlain ? 2 : 1;
-    const char* base =
-        (extra ? a.extra : a.k) + page * (extra ? a.extra_page_stride : a.k_page_stride) * kUnit;
+    const char* base = (extra ? a.extra : a.k) +
+                       page * (extra ? a.extra_page_stride : a.k_page_stride) * kStrideBytes;
     if constexpr (kFormat == Format::kV4) {
       return {{base + uint64_t{within} * kRecordBytes, present},
               base + uint64_t{page_size} * kRecordBytes + uint64_t{within} * kV4ScaleBytes};
     }
-    const char* record = base + within * (extra ? a.extra_token_stride : a.k_token_stride) * kUnit;
+    const char* record =
+        base + within * (extra ? a.extra_token_stride : a.k_token_stride) * kStrideBytes;
     return {{record, present}, record + kFp8Dims};
   }
 

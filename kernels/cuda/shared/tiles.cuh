@@ -92,24 +92,28 @@ DEVICE void copy_unaligned(uint32_t to, const char* from, int bytes, bool presen
   }
 }
 
-// Copies 32 rows. Lane i brings the source of row i.
-template <int kBytes>
+// Copies kCount rows of kBytes. Lane kFirstLane + i brings the source of row i.
+template <int kBytes, int kPitch = kBytes, int kCount = kLanes, int kFirstLane = 0>
 DEVICE void copy_rows(uint32_t tile, Source own, bool unaligned) {
   if (unaligned) {
-    const auto to = TileAddress<kBytes>::of(tile, lane_id(), 0);
+    const unsigned row = lane_id() - kFirstLane;
+    const auto to = TileAddress<kPitch>::of(tile, row, 0);
 #pragma unroll 1
-    for (int i = 0; i < kBytes; i += 16)
+    for (int i = 0; i < kBytes && row < kCount; i += 16)
       copy_unaligned(to.along(i).bits, own.bytes + i, 16, own.present);
     return;
   }
-  constexpr int kRowLanes = kBytes % 128 == 0 ? 8 : 4;
-  // A lane's rows are neighbours, so that shuffles within its group of lanes reach them.
-  const int first_row = lane_id() / kRowLanes * kRowLanes, chunk = lane_id() % kRowLanes;
-  const uint32_t present = __ballot_sync(kAllLanes, own.present) >> first_row;
-  const auto to = TileAddress<kBytes>::of(tile, first_row, chunk);
+  constexpr int kRowLanes = kBytes % 128 == 0 ? 8 : 4, kSteps = kCount * kRowLanes / kLanes;
+  // A lane's rows are neighbours, so that shuffles within its group of lanes reach all 32.
+  const int first_row = lane_id() / kRowLanes * kSteps, chunk = lane_id() % kRowLanes;
+  const uint32_t present = __ballot_sync(kAllLanes, own.present) >> (kFirstLane + first_row);
+  const auto to = TileAddress<kPitch>::of(tile, first_row, chunk);
 #pragma unroll
-  for (int row = 0; row < kRowLanes; ++row) {
-    const auto from = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own.bytes), row, kRowLanes);
+  for (int row = 0; row < kSteps; ++row) {
+    const auto source = reinterpret_cast<uint64_t>(own.bytes);
+    const auto from = kCount == kLanes
+                          ? __shfl_sync(kAllLanes, source, row, kRowLanes)
+                          : __shfl_sync(kAllLanes, source, kFirstLane + first_row + row);
 #pragma unroll
     for (int byte = 0; byte < kBytes; byte += 16 * kRowLanes) {
       copy_async<16>(to.down(row).along(byte).bits,
@@ -208,15 +212,22 @@ DEVICE void multiply_keys(float (&scores)[kRowGroups][4], auto keys,
 }
 
 // Widens transposed fp8 values. A word holds dims (2g, 2g + 1) of key 2t, then of key 2t + 1;
-// the result is the two keys of dim 2g, and those of dim 2g + 1. The output falls short by
-// kShortfall.
+// the result is the two keys of dim 2g, and those of dim 2g + 1.
+template <Element kType>
+struct ValuesAsFloat16 {
+  DEVICE uint2 operator()(uint32_t word) const {
+    word = permute_bytes(word, 0x3120);
+    return {widen_to_float16<kType, false>(word), widen_to_float16<kType, true>(word)};
+  }
+};
+
+// The same over kShortfall.
 template <Element kType>
 struct ShortValues {
   DEVICE uint2 operator()(uint32_t word) const {
     if constexpr (kPlaced<kType>)
       return {place_e4m3fn(word & 0x00ff00ff), place_e4m3fn(permute_bytes(word, 0x4341))};
-    word = permute_bytes(word, 0x3120);
-    return {widen_to_float16<kType, false>(word), widen_to_float16<kType, true>(word)};
+    return ValuesAsFloat16<kType>{}(word);
   }
 };
 
@@ -282,7 +293,7 @@ struct OutputTile {
     }
   }
 
- private:
+  // Adds a tile of 16 dims, as the A operand, times the weights.
   template <Element kType>
   DEVICE void multiply(int step, uint4 tile, const uint2 (&weights)[kRowGroups]) {
 #pragma unroll

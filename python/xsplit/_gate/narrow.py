@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._eager.latents import SparseKV
-from .._spec.formats import FP8_DTYPES, LATENT_FP8, NVFP4_DTYPES, dtype_name
+from .._spec.formats import FP8_DTYPES, LATENT_FP8, LATENT_KEY_DIM, NVFP4_DTYPES, dtype_name
 from .compare import assert_value, require
 from .inputs import Call, Dense, Mla, Nvfp4, Sparse, Spec
 from .invariance import batch_mates, drafts_equal_steps
@@ -25,8 +25,20 @@ _CODES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 Named = Iterator[tuple[str, Spec]]
 
 
+def _has_cuda_kernel(spec: Spec) -> bool:
+    if isinstance(spec, Sparse):
+        return False
+    if isinstance(spec, Mla):
+        return (spec.kv_dtype, spec.dim) == (_E4M3FN, LATENT_KEY_DIM)
+    if isinstance(spec, Nvfp4):
+        return spec.dim in (128, 256)
+    # Two steps of such keys do not fit the shared memory of every GPU.
+    return (spec.kv_dtype, spec.dim) != (_BF16, 512)
+
+
 def _case(name: str, spec: Spec, run: Callable[[Subject], float | None], size: int = 0) -> Case:
-    return Case(f"{spec.operator}/narrow/{name}", run, size or spec.size, PORTABLE)
+    backends = (*PORTABLE, "cuda") if _has_cuda_kernel(spec) else PORTABLE
+    return Case(f"{spec.operator}/narrow/{name}", run, size or spec.size, backends)
 
 
 def _expect_exactly(subject: Subject, call: Call, want: Tensor) -> None:

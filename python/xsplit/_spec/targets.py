@@ -42,7 +42,7 @@ class Target:
     checked: str
     has_wgmma: bool = False
     later_archs: tuple[str, ...] = ()  # that run its native code too, within the same limits
-    # Whether the wheel has Triton's attention kernels too. The native ones serve all their shapes.
+    # Whether the wheel also has Triton's kernels for shapes that its native ones serve.
     triton_attention: bool = True
     twin_of: str = ""
     costs: Costs = _HOPPER_COSTS  # only Hopper has been timed, so the others borrow its figures

@@ -6,6 +6,7 @@ from functools import cache
 
 from ..cache_formats import E4M3FN, FORMATS, MIXABLE, NVFP4, PACKED
 from ..targets import TARGETS, Target, capability, target_for
+from . import variants as all_variants
 from .features import features_for
 from .triton_small import SIMPLE_WRITE_KV, SMALL_KERNELS, SmallKernel
 from .triton_tilings import MERGE_TILINGS, Tiling, cache_kind, slabs, tilings
@@ -28,8 +29,8 @@ _COMMON_KEYS = (
     KernelKey("sparse_decode", "bfloat16", "v32", 576, 512),
     _PLAIN_SPARSE_KEY,
 )
-# No HIP kernel serves these, so AMD's wheels hold them too.
-_AMD_KEYS = (
+# A wheel holds those of these that its native kernels do not serve.
+_RARER_KEYS = (
     *(
         KernelKey("decode", "bfloat16", cache, *widths)
         for widths in ((192, 128), (512, 512))
@@ -226,15 +227,17 @@ def small_variant(target: Target, kernel: SmallKernel) -> Variant:
 def variants(target: Target) -> Iterator[Variant]:
     for kernel in (*SMALL_KERNELS.values(), *SIMPLE_WRITE_KV.values()):
         yield small_variant(target, kernel)
-    if not target.triton_attention:
-        return
     # gfx942's own fp8 is e4m3fnuz, so that is what its engines store.
     fp8 = "float8_e4m3fnuz" if target.arch == "gfx942" else "float8_e4m3fn"
-    keys = [*_COMMON_KEYS, *(_AMD_KEYS if target.backend == "hip" else ())]
-    keys = [key._replace(cache=fp8) if key.cache == "fp8" else key for key in keys]
-    if target.backend == "cuda" and not target.has_wgmma:
+    common, rarer = (
+        [key._replace(cache=fp8) if key.cache == "fp8" else key for key in own]
+        for own in (_COMMON_KEYS, _RARER_KEYS)
+    )
+    native = {key for variant in all_variants(target, target.backend) for key in variant.serves}
+    keys = common * target.triton_attention + [key for key in rarer if key not in native]
+    if _PLAIN_SPARSE_KEY in keys and target.backend == "cuda" and not target.has_wgmma:
         keys.remove(_PLAIN_SPARSE_KEY)  # it spills there, which only the JIT allows
     yield from merge_variants(target)
     yield from {v.name: v for key in keys for v in split_variants(target, key)}.values()
-    for variant in split_variants(target, _COMMONEST_KEY):
+    for variant in split_variants(target, _COMMONEST_KEY) * target.triton_attention:
         yield from (adapted(variant, **{need: True}) for need in ("biased", "tree", "grouped"))

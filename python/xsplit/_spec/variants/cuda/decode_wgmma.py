@@ -6,9 +6,8 @@ from ...targets import Target
 from ..features import USUAL_FEATURES
 from ..native_keys import FP8, HALVES
 from ..variant import KernelKey, Variant
-from .decode import most_rows
+from .decode import COMMON_WIDTHS, most_rows
 
-_WIDTHS = ((64, 64), (128, 128), (256, 256))  # of keys and of values
 _GROUP_ROWS, _GROUP_THREADS = 64, 128  # of a warpgroup
 _NARROW_DIMS = 128  # a wider output takes most of a thread's registers
 # Memory brings a smaller tile sooner than one warpgroup can attend to it.
@@ -61,5 +60,5 @@ def _kernels(cache: str, key_dims: int, value_dims: int) -> Iterator[Variant]:
 def variants(target: Target) -> Iterator[Variant]:
     if target.has_wgmma:
         for cache in HALVES | FP8:
-            for widths in _WIDTHS:
+            for widths in COMMON_WIDTHS:
                 yield from _kernels(cache, *widths)

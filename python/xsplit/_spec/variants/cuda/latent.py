@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ...cache_formats import E4M3FN
 from ...targets import Target
-from ..features import USUAL_FEATURES
+from ..features import features_for
 from ..native_keys import FORMATS, HALVES, LATENT_KEYS
 from ..variant import Folding, KernelKey, Pace, Variant
 from .occupancy import blocks_per_sm
 
 LATENT_MERGE = "latent_merge"
+# Queries of either dtype become float16, as the cache does.
+_FP8_KEY = KernelKey("mla_decode", "float16", E4M3FN.name, 576, 512)
 _TILE_OUTPUT_BYTES, _TILE_WEIGHTS_BYTES = 2080, 9216  # the kernels assert these sizes
 _KEYS_OF_A_SPREAD_ROW = 10  # that take as long as writing one row of a tile's output and reading it
 # What finishing a tile's weights takes, in tiles, by whether the cache is packed.
@@ -26,24 +29,27 @@ _TIMES = {
 
 
 def _family(key: KernelKey) -> str:
-    return f"{key.operator.removesuffix('_decode')}_{key.cache}_d{key.head_dim}"
+    operator, cache = key.operator.removesuffix("_decode"), key.cache.removeprefix("float8_")
+    return f"{operator}_{cache}_d{key.head_dim}"
 
 
 def _pace(target: Target, key: KernelKey, rows: int) -> Pace | None:
-    return Pace(*_TIMES[rows, key.cache in FORMATS]) if target.has_wgmma else None
+    return Pace(*_TIMES[rows, key.cache not in HALVES]) if target.has_wgmma else None
 
 
 def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
-    family = _family(key)
+    family, bare_fp8 = _family(key), key.cache == E4M3FN.name
     defines: dict[str, int | str] = {
         "FORMAT": FORMATS.get(key.cache, "kPlain"),
         "WIDE": HALVES[key.dtype],
+        "BARE_FP8": int(bare_fp8),
         "SPARSE": int(key.operator == "sparse_decode"),
         "DIMS": key.head_dim,
     }
     # Widening fp8 needs two blocks' warps. Otherwise one block leaves half as much to merge.
-    packed, dense = key.cache in FORMATS, key.operator == "mla_decode"
+    packed, dense = key.cache not in HALVES, key.operator == "mla_decode"
     stages = 3 if not packed and blocks_per_sm(target) == 2 else 2
+    tall = target.has_wgmma and not bare_fp8
     for rows in (8, 16):
         yield Variant(
             f"{family}_r{rows}",
@@ -52,16 +58,16 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
             threads=256,
             blocks_per_sm=blocks_per_sm(target) if packed else 1,
             defines=defines | {"STAGES": stages, "STEP": 32},
-            serves=(key,),
-            features=USUAL_FEATURES[key.operator],
+            serves=tuple(key._replace(dtype=d) for d in HALVES) if bare_fp8 else (key,),
+            features=features_for(key),
             rows=rows,
             tile=32,
             gap=2 if packed else 4,
-            takes_groups=dense and rows == 16 and not target.has_wgmma,
+            takes_groups=dense and rows == 16 and not tall,
             family=family,
             pace=_pace(target, key, rows),
         )
-    if target.has_wgmma:
+    if tall:
         yield Variant(
             f"{family}_r64",
             "cuda",
@@ -70,7 +76,7 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
             blocks_per_sm=1,
             defines=defines | {"STEP": 64},
             serves=(key,),
-            features=USUAL_FEATURES[key.operator],
+            features=features_for(key),
             rows=64,
             tile=64,
             gap=2,
@@ -84,9 +90,12 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
 def _folding(
     kernel: Variant, finisher: Variant, spread_bytes: int, spread_cost: float, dims: int
 ) -> Variant:
+    # A tile of several steps needs a second output, which takes the registers of a second block.
+    crowded = finisher.tile > kernel.tile and kernel.rows > 8
     return replace(
         kernel,
         name=f"{kernel.name}_folding",
+        blocks_per_sm=1 if crowded else kernel.blocks_per_sm,
         tile=finisher.tile,
         takes_groups=False,
         gap=kernel.gap * kernel.tile // finisher.tile,
@@ -115,7 +124,7 @@ def variants(target: Target) -> Iterator[Variant]:
     yield from finishers.values()
     # Its rows are heads. It has the constants of the merge, whose arithmetic it shares.
     yield Variant(LATENT_MERGE, "cuda", "latent_merge/kernel.cu", 128, 5, {"GUESSES": 0}, rows=4)
-    for key in LATENT_KEYS:
+    for key in (*LATENT_KEYS, _FP8_KEY):
         for kernel in _latent_kernels(target, key):
             yield kernel
             if kernel.source == "latent_mma/kernel.cu":
