@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 
 # Near-ties flip, so texts cannot be compared. Right engines stay well under these gaps, and one
@@ -50,11 +50,35 @@ class Checkpoint:
             worst = max(worst, float((logits.amax(1) - chosen).max()))
         return worst
 
+    def over_nvfp4(self):
+        """Four bits change the tokens, so the reference must round its keys and values too."""
+        self.reference.set_attn_implementation("nvfp4")
+        return self
+
+
+def _as_nvfp4(states):
+    groups = states.unflatten(-1, (-1, 16))
+    scales = (groups.abs().amax(-1, keepdim=True) / 6).to(torch.float8_e4m3fn).float()
+    codes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    nearest = torch.bucketize(groups.abs() / scales, (codes[1:] + codes[:-1]) / 2)
+    return (codes[nearest] * groups.sign() * scales).flatten(-2)
+
+
+def _attend_over_nvfp4(module, q, k, v, mask, scaling, **_):
+    out = torch.nn.functional.scaled_dot_product_attention(
+        q, _as_nvfp4(k), _as_nvfp4(v), is_causal=True, scale=scaling, enable_gqa=True
+    )
+    return out.transpose(1, 2), None
+
+
+transformers.AttentionInterface.register("nvfp4", _attend_over_nvfp4)
+
 
 def fetch_smollm():
     """Downloads it, or finds the download when offline."""
-    patterns = ["*.json", "model.safetensors"]
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
+    names = "config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"
+    files = [hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name) for name in names]
+    return Path(files[0]).parent
 
 
 def pretrained(folder):

@@ -23,6 +23,7 @@ OPTIONS = {
     },
 }  # fmt: skip
 ENGINES = pytest.mark.parametrize("engine", OPTIONS)
+FP8 = {"kv_cache_dtype": "fp8"}  # of vLLM; SGLang stores fp8 on few CPUs
 FACTS = " ".join(f"Shelf {shelf} holds {shelf + 2} books." for shelf in range(8))
 QUESTIONS = ("Name a large ocean.", "Which planet is red?", "What do bees make?")
 
@@ -60,18 +61,17 @@ def test_a_real_model_passes_and_an_off_by_one_fails(engine, smollm, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("engine", "options"),
+    ("engine", "options", "cache", "bound"),
     [
-        ("vllm", {"kv_cache_dtype": "fp8"}),
-        ("sglang", {"kv_cache_dtype": "fp8_e4m3", "page_size": 4}),
+        ("vllm", FP8, "torch.float8_e4m3fn", checkpoints.MAX_FP8_GAP),
+        ("sglang", {"page_size": 4}, "torch.bfloat16", checkpoints.MAX_GAP),
     ],
     ids=OPTIONS,
 )
-def test_windows_and_sinks_over_an_fp8_cache(engine, options, tmp_path):
+def test_windows_and_sinks(engine, options, cache, bound, tmp_path):
     model = checkpoints.make("sinks", tmp_path / "model", engine)
-    prompts = checkpoints.random_prompts(200)
-    _, calls = check(engine, model, prompts, tmp_path, options, checkpoints.MAX_FP8_GAP)
-    assert {call["cache"] for call in calls} == {"torch.float8_e4m3fn"}
+    _, calls = check(engine, model, checkpoints.random_prompts(200), tmp_path, options, bound)
+    assert {call["cache"] for call in calls} == {cache}
     assert any({"window", "sinks"} <= set(call["options"]) for call in calls)
 
 
@@ -82,6 +82,20 @@ def test_dense_mla(engine, tmp_path):
     _, calls = check(engine, model, prompts, tmp_path)
     assert max(call["shared_keys"] for call in calls) == 256
     assert {call["operator"] for call in calls} == {"mla_decode"}
+
+
+def test_vllms_dense_mla_over_an_fp8_cache(tmp_path):
+    model = checkpoints.make("mla", tmp_path / "model", "vllm")
+    prompts = checkpoints.random_prompts(200)
+    _, calls = check("vllm", model, prompts, tmp_path, FP8, checkpoints.MAX_FP8_GAP)
+    assert {(c["operator"], c["cache"]) for c in calls} == {("mla_decode", "torch.float8_e4m3fn")}
+
+
+def test_vllm_over_an_nvfp4_cache(tmp_path):
+    model = checkpoints.make("gqa", tmp_path / "model", "vllm").over_nvfp4()
+    prompts, options = checkpoints.random_prompts(200), {"kv_cache_dtype": "nvfp4"}
+    _, calls = check("vllm", model, prompts, tmp_path, options, checkpoints.MAX_FP8_GAP)
+    assert {call["cache"] for call in calls} == {"torch.uint8"}
 
 
 def test_vllms_invariant_mode_takes_per_token_and_splits(tmp_path):

@@ -34,6 +34,7 @@ CASES = {
     "vllm-fp8": ("gqa", {"kv_cache_dtype": "fp8"}, "torch.float8_e4m3fn"),
     "vllm-sinks": ("sinks", {}, "sinks"),
     "vllm-mla": ("mla", {}, "mla_decode"),
+    "vllm-mla-fp8": ("mla", {"kv_cache_dtype": "fp8"}, "torch.float8_e4m3fn"),
     "vllm-sparse": ("sparse", {"kv_cache_dtype": "fp8_ds_mla"}, "sparse_decode"),
     "vllm-ngram": (
         "gqa",
@@ -44,6 +45,7 @@ CASES = {
     "sglang-fp8": ("gqa", TRITON | {"kv_cache_dtype": "fp8_e4m3"}, "torch.float8_e4m3fn"),
     "sglang-sinks": ("sinks", TRITON, "sinks"),
     "sglang-mla": ("mla", {}, "mla_decode"),
+    "sglang-mla-fp8": ("mla", {"kv_cache_dtype": "fp8_e4m3"}, "torch.float8_e4m3fn"),
     "sglang-ngram": ("gqa", TRITON | SGLANG_NGRAM, "draft_mask"),
 }
 

@@ -22,7 +22,7 @@ from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.linear import ColumnParallelLinear
-from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.utils.torch_utils import nvfp4_split_data_scale, set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends import flash_attn, registry
 from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
@@ -126,12 +126,16 @@ class Gqa:
         self.layer._v_scale.fill_(4)
         self.cache = torch.empty(PAGES, PAGE, 2, 128, dtype=self.layer.kv_cache_torch_dtype)
 
+    def tokens(self, count):
+        """Keys and values that the cache holds exactly."""
+        return torch.randint(-7, 8, (2, count, 2, 64)).to(torch.get_default_dtype()) / 4
+
     def fill(self, step):
-        """Writes tokens that an fp8 cache holds exactly, with NaN around them. Gives q and out."""
+        """Writes tokens, with NaN around them. Gives q and out."""
         self.cache.view(torch.uint8).fill_(0xFF)
         q, wanted = 3 * torch.randn(step.rows, 4, 64), []
         for rows, slots in step.requests():
-            k, v = torch.randint(-7, 8, (2, len(slots), 2, 64)).to(q.dtype) / 4
+            k, v = self.tokens(len(slots))
             self.layer.impl.do_kv_cache_update(self.layer, k, v, self.cache.transpose(1, 2), slots)
             wanted.append(expected.attention(q[rows], k, v, SCALE, **self.options)[0])
         return q, torch.cat(wanted)
@@ -163,6 +167,29 @@ def test_gqa_steps(configured, layer, cache):
         gqa = Gqa(config, **GQA_LAYERS[layer])
         counts = [len(gqa.check(Step(*step))) for step in (*STEPS.values(), LONG_PREFILLS)]
     assert counts == [1, 1, 1, 2, 4]
+
+
+class Nvfp4(Gqa):
+    def __init__(self, config):
+        super().__init__(config)
+        self.cache = torch.empty(PAGES, 4, PAGE, 36, dtype=torch.uint8).transpose(1, 2)
+
+    def tokens(self, count):
+        """Each group of 16 has a 6, so that its scale is a power of two."""
+        values = torch.tensor([0, 0.5, -1, 1.5, -2, 3, -4])[torch.randint(7, (2, count, 2, 64))]
+        return values.index_fill(-1, torch.arange(0, 64, 16), 6) / 4
+
+
+def test_nvfp4_pages_lie_as_in_vllm_and_prefills_stay_on_xsplit(configured, engine_prefill):
+    with configured("gqa", torch.float16, kv_cache_dtype="nvfp4") as config:
+        nvfp4 = Nvfp4(config)
+        assert [len(nvfp4.check(Step(*step))) for step in STEPS.values()] == [1, 1, 1, 2]
+        page = nvfp4.cache.transpose(1, 2)[1:2]
+        k, v = nvfp4.tokens(PAGE)
+        nvfp4.layer.impl.do_kv_cache_update(nvfp4.layer, k, v, page, torch.arange(PAGE))
+    for side, scale in zip(page.split(2, dim=1), (0.5, 1 / 16), strict=True):
+        codes, scales = nvfp4_split_data_scale(side)
+        assert (codes[..., ::8] & 15 == 7).all() and (scales.float() == scale).all()
 
 
 @pytest.mark.parametrize(
@@ -347,6 +374,18 @@ def test_mla_decodes_leave_prefills_to_vllm(configured, engine_prefill, monkeypa
         expected.assert_close(out[rows], latent_attention(q[rows], cache.flatten(0, 1)[slots])[0])
 
 
+def test_mla_scales_an_fp8_cache(configured):
+    with configured("mla", kv_cache_dtype="fp8") as config:
+        layer, step = mla_layer(config), Step(*STEPS["decodes"])
+        layer._k_scale.fill_(0.25)
+        cache = (4 * torch.randn(PAGES, PAGE, 576)).to(torch.float8_e4m3fn)
+        q = torch.randn(step.rows, 4, 576)
+        out, _ = layer.impl.forward_mqa(q, cache, build(config, layer, step), layer)
+    latents = cache.float().flatten(0, 1) / 4
+    for rows, slots in step.requests():
+        expected.assert_close(out[rows], latent_attention(q[rows], latents[slots])[0])
+
+
 def test_mla_gives_each_ranks_part_of_a_spread_context(configured, monkeypatch):
     seq_lens, ranks = [131, 1, 70], 2  # the second rank holds nothing of one request
     q, latents = torch.randn(3, 4 * ranks, 576).bfloat16(), torch.randn(3, 131, 576).bfloat16()
@@ -417,7 +456,7 @@ REFUSED = {
     "another width": ("gqa", {}, lambda c: built(c, gqa_layer(c, head_size_v=32))),
     "not causal": ("gqa", {}, lambda c: built(c, gqa_layer(c), causal=False)),
     "kv_cache_dtype": ("gqa", {"kv_cache_dtype": "int8_per_token_head"}, gqa_layer),
-    "kv_cache_dtype not": ("mla", {"kv_cache_dtype": "fp8"}, mla_layer),
+    "kv_cache_dtype not": ("mla", {"kv_cache_dtype": "fp8_e5m2"}, mla_layer),
     "head_size not": ("mla", {}, lambda c: mla_layer(c, latent=256)),
     "MLA with sinks": ("mla", {}, lambda c: mla_layer(c, sinks=torch.zeros(4))),
 }

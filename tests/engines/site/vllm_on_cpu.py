@@ -71,6 +71,9 @@ def install_operators():
         )
         return
     from vllm import _cpu_ops
+    from vllm.model_executor.determinism import batch_invariant
+
+    batch_invariant.enable_batch_invariant_mode = lambda: None  # it installs kernels for GPUs
 
     for operator in (
         gather_block_table, compute_slot_mapping, prepare_prefill_inputs, prepare_pos_seq_lens,
@@ -85,8 +88,11 @@ def store(cache, rows, slots):
     cache[pages, offsets] = rows[: len(slots)][live]
 
 
-def store_latents(latents, rotary, cache, slots, **scaling):
-    store(cache, torch.cat([latents, rotary], dim=-1), slots)
+def store_latents(latents, rotary, cache, slots, *, kv_cache_dtype, scale, **_):
+    rows = torch.cat([latents, rotary], dim=-1)
+    if kv_cache_dtype == "fp8":
+        rows = (rows / scale).to(torch.float8_e4m3fn).view(torch.uint8)
+    store(cache, rows, slots)
 
 
 def owners(requests, starts):

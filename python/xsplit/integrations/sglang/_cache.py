@@ -64,4 +64,6 @@ class Cache:
             self._router.layer(layer.layer_id).store(layer, where, k, v, *scales)
 
     def is_scaled(self, layer: Any) -> bool:
-        return layer.k_scale is not None and self.pool.dtype.itemsize == 1
+        """SGLang's latent pool casts its tokens, and takes no scale."""
+        takes_scales = type(self.pool) is not memory_pool.MLATokenToKVPool
+        return takes_scales and layer.k_scale is not None and self.pool.dtype.itemsize == 1

@@ -87,13 +87,12 @@ def _shape_of(layer: Any, cache: Cache, runner: Any) -> Any:
     refuse_present(
         {
             f"MLA with key and value widths {widths}": widths != (576, 512),
-            f"MLA over a {keys.dtype} cache": keys.dtype != runner.dtype,
             "MLA with a scaled cache": layer.k_scale is not None and float(layer.k_scale) != 1,
             "MLA with a sliding window": window_of(layer),
             "MLA with a softcap": layer.logit_cap,
         }
     )
-    return xsplit.MlaShape(layer.tp_q_head_num, runner.dtype)
+    return xsplit.MlaShape(layer.tp_q_head_num, runner.dtype, keys.dtype)
 
 
 def _prefill_backend(runner: Any, layers: list[Any]) -> str:

@@ -48,9 +48,10 @@ def __getattr__(name: str) -> type:
     config = get_current_vllm_config_or_none()
     model = config and config.model_config
     if not (model and model.use_mla):
-        from ._gqa import GqaBackend
+        from . import _gqa, _nvfp4
 
-        return GqaBackend
+        has_nvfp4 = config and config.cache_config.cache_dtype == _nvfp4.NAME
+        return _gqa.Nvfp4Backend if has_nvfp4 else _gqa.GqaBackend
     if getattr(model.hf_text_config, "index_topk", None) is None:
         from ._mla import MlaBackend
 

@@ -9,7 +9,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
 
-from .._serving import PrefixFinder, announce, policy_for
+from .._serving import PrefixFinder, announce, policy_for, refuse
 from . import backend_name
 
 log = init_logger("vllm.xsplit")
@@ -38,6 +38,15 @@ class DecodeGraphs:
         if vllm_config.parallel_config.decode_context_parallel_size > 1:
             return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
         return AttentionCGSupport.UNIFORM_BATCH
+
+
+def fp8_dtype(kv_cache_dtype: str) -> torch.dtype | None:
+    """vLLM stores such a cache as bytes."""
+    if kv_cache_dtype != "fp8_e5m2":
+        return current_platform.fp8_dtype() if kv_cache_dtype.startswith("fp8") else None
+    if current_platform.is_rocm():
+        refuse("an fp8_e5m2 cache on ROCm", "Use --kv-cache-dtype fp8.")
+    return torch.float8_e5m2
 
 
 def prefill_on_xsplit() -> bool:

@@ -19,10 +19,11 @@ from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 import xsplit
 
 from .._serving import Requests, Step, refuse, refuse_present
-from . import _prefill
+from . import _nvfp4, _prefill
 from ._common import (
     DecodeGraphs,
     Traits,
+    fp8_dtype,
     plan_layer,
     prefill_on_xsplit,
     prefix_finder,
@@ -58,7 +59,7 @@ class GqaBuilder(DecodeGraphs, AttentionMetadataBuilder):
             }
         )
         self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
-        self.prefill_on_xsplit = prefill_on_xsplit()
+        self.prefill_on_xsplit = prefill_on_xsplit() or layers[layer_names[0]].impl.nvfp4
         impls = (layers[name].impl for name in layer_names)
         sharing = (impl for impl in impls if impl.window is None and impl.alibi_slopes is None)
         self.with_prefixes = prefix_finder(sharing, kv_cache_spec, vllm_config)
@@ -131,23 +132,20 @@ class GqaImpl(AttentionImpl):
             )
         self.kv_cache_dtype = kv_cache_dtype
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
-        self.fp8 = None
-        if kv_cache_dtype.startswith("fp8"):
-            e5m2 = kv_cache_dtype == "fp8_e5m2"
-            self.fp8 = torch.float8_e5m2 if e5m2 else current_platform.fp8_dtype()
-            if e5m2 and current_platform.is_rocm():
-                refuse("an fp8_e5m2 cache on ROCm", "Use --kv-cache-dtype fp8.")
+        self.fp8, self.nvfp4 = fp8_dtype(kv_cache_dtype), kv_cache_dtype == _nvfp4.NAME
 
         self.flash_version = _prefill.flash_version(
             head_size, self.fp8 is not None, alibi_slopes is not None, sinks is not None
         )
         self.spread = self._spread_context() if self.dcp_world_size > 1 else None
         dtype = torch.get_default_dtype()  # the model's, while vLLM builds it
+        stored = torch.uint8 if self.nvfp4 else self.fp8
+        prefill = f"FlashAttention {self.flash_version}" if self.flash_version else "Triton"
         self.plan = plan_layer(
             xsplit.GqaShape(
-                num_heads * self.dcp_world_size, num_kv_heads, head_size, dtype, self.fp8
+                num_heads * self.dcp_world_size, num_kv_heads, head_size, dtype, stored
             ),
-            f"FlashAttention {self.flash_version}" if self.flash_version else "Triton",
+            "xsplit" if self.nvfp4 else prefill,  # vLLM's own kernels do not read NVFP4
         )
 
     def _spread_context(self) -> Any:
@@ -157,7 +155,7 @@ class GqaImpl(AttentionImpl):
             "sliding windows": self.window,
             "sinks": self.sinks is not None,
             "ALiBi": self.alibi_slopes is not None,
-            "an fp8 cache": self.fp8,
+            "a quantised cache": self.fp8 or self.nvfp4,
             "batch invariance": envs.VLLM_BATCH_INVARIANT,
             "several KV heads a rank": self.num_kv_heads > 1,
             "a cache shared between layers": self.kv_sharing_target_layer_name,
@@ -168,20 +166,23 @@ class GqaImpl(AttentionImpl):
         parallel_config = get_current_vllm_config().parallel_config
         return SpreadContext(self.dcp_rank, self.dcp_world_size, parallel_config)
 
-    def _keys_and_values(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
+    def _planes(self, layer: Any, kv_cache: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """The keys, the values, and their scales as keywords of a call."""
+        scales = {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
+        if self.nvfp4:
+            k, v, block_scales = _nvfp4.planes(kv_cache, self.head_size)
+            return k, v, scales | block_scales
         kv_cache = kv_cache.view(self.fp8) if self.fp8 else kv_cache
-        return kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
-
-    def _scales(self, layer: Any) -> dict[str, Any]:
-        return {"k_scale": layer._k_scale, "v_scale": layer._v_scale} if self.fp8 else {}
+        k, v = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
+        return k, v, scales if self.fp8 else {}
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         if kv_cache.numel():
             rows = slice(len(slot_mapping))  # the others pad a graph
-            k, v = self._keys_and_values(kv_cache)
-            xsplit.write_kv(k, v, key[rows], value[rows], slot_mapping, **self._scales(layer))
+            k, v, scales = self._planes(layer, kv_cache)
+            xsplit.write_kv(k, v, key[rows], value[rows], slot_mapping, **scales)
 
     def forward(
         self,
@@ -200,7 +201,7 @@ class GqaImpl(AttentionImpl):
         if attn_metadata is None:
             reserve_scratch(self.plan, query.device)
             return output.zero_()
-        k, v = self._keys_and_values(kv_cache)
+        k, v, scales = self._planes(layer, kv_cache)
         if self.spread:
             self.spread.attend(self, attn_metadata, (query, key, value), k, v, output)
             return output
@@ -215,7 +216,7 @@ class GqaImpl(AttentionImpl):
                 alibi_slopes=self.alibi_slopes,
                 policy=self.plan.policy,
                 prefixes=requests.prefixes.get(self.plan.shape),
-                **self._scales(layer),
+                **scales,
             )  # fmt: skip
         if attn_metadata.prefills is not None:
             _prefill.attend(self, layer, attn_metadata.prefills, query, k, v, output)
@@ -257,6 +258,8 @@ class GqaBackend(Traits, AttentionBackend):
         head_size: int,
         cache_dtype_str: str = "auto",
     ) -> tuple[int, ...]:
+        if cache_dtype_str == _nvfp4.NAME:
+            return num_blocks, *_nvfp4.page_shape(num_kv_heads, block_size, head_size)
         return num_blocks, num_kv_heads, block_size, 2 * head_size
 
     @staticmethod
@@ -264,3 +267,7 @@ class GqaBackend(Traits, AttentionBackend):
         from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
         return TritonAttentionBackend.get_kv_cache_stride_order(include_num_layers_dimension)
+
+
+class Nvfp4Backend(_nvfp4.Layout, GqaBackend):
+    supported_kv_cache_dtypes: ClassVar = [*GqaBackend.supported_kv_cache_dtypes, _nvfp4.NAME]

@@ -1,7 +1,7 @@
 """vLLM's backend for dense latent attention. Prefill and the cache writer are inherited."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from .._serving import Requests, Step, refuse_present
 from ._common import (
     DecodeGraphs,
     Traits,
+    fp8_dtype,
     plan_layer,
     prefill_on_xsplit,
     prefix_finder,
@@ -101,10 +102,17 @@ class MlaImpl(MLACommonImpl):
         refuse_latent_options(options)
         ranks = self.dcp_world_size  # each attends with the heads of all
         if ranks > 1:
-            refuse_present({"invariance with context parallelism": envs.VLLM_BATCH_INVARIANT})
+            features = {
+                "invariance": envs.VLLM_BATCH_INVARIANT,
+                "an fp8 cache": fp8_dtype(options["kv_cache_dtype"]),
+            }
+            refuse_present(
+                {f"{name} with context parallelism": on for name, on in features.items()}
+            )
         super().__init__(**options)
         self.supports_quant_query_input = False
-        shape = xsplit.MlaShape(self.num_heads * ranks, torch.get_default_dtype())
+        self.fp8 = fp8_dtype(self.kv_cache_dtype)
+        shape = xsplit.MlaShape(self.num_heads * ranks, torch.get_default_dtype(), self.fp8)
         self.plan = plan_layer(shape, "vLLM's MLA prefill")
 
     def reserve_workspace(self) -> None:
@@ -121,6 +129,7 @@ class MlaImpl(MLACommonImpl):
                 xsplit.mla_decode, q, kv_c_and_k_pe_cache,
                 out=out,
                 scale=self.scale,
+                kv_scale=layer._k_scale if self.fp8 else None,
                 policy=self.plan.policy,
                 prefixes=requests.prefixes.get(self.plan.shape),
                 return_lse=self.need_to_return_lse_for_decode,
@@ -131,6 +140,10 @@ class MlaImpl(MLACommonImpl):
 
 
 class MlaBackend(Traits, MLACommonBackend):
+    supported_kv_cache_dtypes: ClassVar = [
+        *MLACommonBackend.supported_kv_cache_dtypes, "fp8", "fp8_e4m3",
+    ]  # fmt: skip
+
     @staticmethod
     def get_impl_cls() -> type:
         return MlaImpl
