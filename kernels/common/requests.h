@@ -17,20 +17,6 @@ struct List {
   }
 };
 
-// An int, or else a 0 that takes no room.
-template <bool kKept>
-struct Optional {
-  int value;
-  DEVICE operator int() const { return value; }
-  DEVICE void operator=(int own) { value = own; }
-};
-
-template <>
-struct Optional<false> {
-  DEVICE operator int() const { return 0; }
-  DEVICE void operator=(int) {}
-};
-
 // A whole request, or one pass of it: a run of its queries, and the keys that those see.
 struct Request {
   int index = 0, first_token = 0, q_len = 0;
@@ -40,8 +26,7 @@ struct Request {
   int earlier = 0;                     // the request's queries before this pass
   int whole_begin = 0, whole_end = 0;  // `begin` and `end` of the whole request
   i64 origin = 0, extra_origin = 0;    // the first entry in each index list
-  // Of its tokens' keys; above 0 it is a group.
-  [[no_unique_address]] Optional<kTakesGroups> part = {};
+  int part = 0;                        // of its tokens' keys; above 0 it is a group
 
   template <bool kSparse>
   DEVICE static Request load(const Args& args, int index) {

@@ -9,7 +9,7 @@ struct Split {
   bool spread = false;  // it is only a run of tiles, and `number` the first's place on the line
   int first_tile = 0, main_tiles = 0, first_extra_tile = 0, extra_tiles = 0;
   int count = 1;  // of a run: how many neighbouring splits it stands for
-  [[no_unique_address]] Optional<kTakesGroups> has_other_parts = {};
+  bool has_other_parts = false;
 
   DEVICE int tiles() const { return main_tiles + extra_tiles; }
   DEVICE bool whole() const { return first && last && count == 1 && !has_other_parts; }
