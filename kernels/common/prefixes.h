@@ -1,14 +1,14 @@
 // Reads what `find_prefixes` left; xsplit/_spec/prefixes.py has the layout. It may be stale, so
 // every value is clamped before it leads anywhere.
 //
-// Where requests share, the line holds their private parts and then the groups. A group is a
-// request whose queries are its members'. Those are numbered on from the call's last token, so
-// each part of a token has slots of its own in scratch.
+// One launch takes the groups, and another the requests' private parts. A group is a request whose
+// queries are its members'. Those are numbered anew, so each part of a token has slots of its own.
 #pragma once
 
 #include "common/operands.h"
 
-// Whether this launch takes the line of a batch that shares.
+constexpr u32 kAllTeams = ~0u;
+
 DEVICE bool takes_groups(const Args& args) { return kTakesGroups && args.role == kGrouped; }
 
 class Prefixes {
@@ -16,6 +16,7 @@ class Prefixes {
   DEVICE explicit Prefixes(const Args& args) : args_(args) {}
 
   DEVICE int groups() const { return word(kHeaderGroups, args_.batch); }
+  DEVICE u32 work(int field) const { return word(field, kMostWork); }
 
   DEVICE int of_request(int index, int field, int most) const {
     return word(kHeaderWords + index * kEntryWords + field, most);
@@ -27,8 +28,12 @@ class Prefixes {
 
   // The call's own token that a group's token stands for.
   DEVICE int member(int token) const {
-    const int place = min(token - args_.tokens, args_.group_tokens - 1);
-    return word(kHeaderWords + args_.batch * (kEntryWords + kGroupWords) + place, args_.tokens - 1);
+    const int place = min(token - args_.first_group_token, args_.group_tokens - 1);
+    return word(words_before_members() + place, args_.tokens - 1);
+  }
+
+  DEVICE int words_before_members() const {
+    return kHeaderWords + args_.batch * (kEntryWords + kGroupWords);
   }
 
  private:
@@ -37,14 +42,13 @@ class Prefixes {
   const Args& args_;
 };
 
-// A call with prefixes launches two split kernels, and the device picks the one that works.
-DEVICE bool stands_by(const Args& args) {
-  return args.role != kAlways && (Prefixes(args).groups() > 0) != (args.role == kGrouped);
+// Whether the call's requests are read in parts.
+DEVICE bool has_groups(const Args& args) {
+  return !kFolds && args.role != kUnshared && Prefixes(args).groups() > 0;
 }
 
-// Requests on the line, groups included.
 DEVICE int line_requests(const Args& args) {
-  return args.batch + (takes_groups(args) ? Prefixes(args).groups() : 0);
+  return takes_groups(args) ? Prefixes(args).groups() : args.batch;
 }
 
 // The slots of all the parts of a token, as one list.
@@ -56,9 +60,14 @@ class PartSlots {
     u32 before = 0, origin = 0;
     UNROLL for (int part = 0; part < kPrefixParts; ++part) {
       const int2 own = record(part * args.tokens + token);
-      jumps_[part] = u32(own.x) - before * u32(args.part_split_slots) - origin;
-      origin += jumps_[part];
-      ends_[part] = before += owned ? min(u32(own.y) - u32(own.x), u32(args.part_teams)) : 0;
+      const u32 most = part ? args.group_teams : args.split_limit;
+      if (part) {
+        jumps_[part] = u32(own.x) - before * u32(args.group_split_slots) - origin;
+        origin += jumps_[part];
+      } else {
+        jumps_[0] = token + u32(own.x) * u32(args.split_slots);
+      }
+      ends_[part] = before += owned ? min(u32(own.y) - u32(own.x), most) : 0;
     }
   }
 
@@ -66,15 +75,18 @@ class PartSlots {
 
   // Negative where there is none.
   DEVICE int operator[](int i) const {
-    u32 slot = jumps_[0] + u32(i) * u32(args_.part_split_slots);
+    u32 slot = u32(i) * u32(args_.group_split_slots);
     UNROLL for (int part = 1; part < kPrefixParts; ++part) {
       slot += jumps_[part] * (i >= ends_[part - 1]);
     }
-    return i < count() && slot < u32(args_.part_slots) ? int(slot) : -1;
+    if (i < ends_[0]) slot = jumps_[0] + u32(i) * u32(args_.split_slots);
+    const u32 slots =
+        args_.first_group_token + args_.group_tokens + args_.group_teams * args_.group_split_slots;
+    return i < count() && slot < slots ? int(slot) : -1;
   }
 
  private:
   const Args& args_;
-  u32 jumps_[kPrefixParts];  // from where the part before would go on
+  u32 jumps_[kPrefixParts];  // the private part's first slot; then from where the last would go on
   int ends_[kPrefixParts];
 };

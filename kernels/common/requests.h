@@ -26,14 +26,13 @@ struct Request {
   int earlier = 0;                     // the request's queries before this pass
   int whole_begin = 0, whole_end = 0;  // `begin` and `end` of the whole request
   i64 origin = 0, extra_origin = 0;    // the first entry in each index list
-  int part = 0;                        // of its tokens' keys; above 0 it is a group
+  int part = 0;                        // of its tokens' keys, if it is a group
 
   template <bool kSparse>
   DEVICE static Request load(const Args& args, int index) {
-    Request r = kSparse               ? listed(args, index)
-                : !takes_groups(args) ? paged(args, index)
-                : index < args.batch  ? private_part(args, index)
-                                      : group(args, index - args.batch);
+    Request r = kSparse              ? listed(args, index)
+                : takes_groups(args) ? group(args, index)
+                                     : paged(args, index);
     r.whole_begin = r.begin, r.whole_end = r.end;
     return r;
   }
@@ -52,7 +51,7 @@ struct Request {
   DEVICE Row row(const Args& args, int kv_head, u32 number) const {
     const int query = number / args.group, token = first_token + query;
     const int head = (kv_head - query) * args.group + number;
-    if (takes_groups(args) && part) {
+    if (takes_groups(args)) {
       const int member = Prefixes(args).member(token);
       const int request = divide_small(member, args.batch_tokens);
       return {token, head, request, member - request * args.batch_tokens};
@@ -61,16 +60,18 @@ struct Request {
                              : Row{token, head, index, earlier + query};
   }
 
-  // Calls `write(i, record)` for the records that a query's splits `first` to `stop` fill, on a
-  // line with groups. The private part also clears those of the levels that it does not use.
-  template <class Write>
-  DEVICE void record_part(const Args& args, int query, int first, int stop, Write write) const {
+  // Calls `write(i, record)` for the records that a query's splits fill. A private part also clears
+  // those of the levels that its request does not use.
+  template <bool kSparse, class Write>
+  DEVICE void record(const Args& args, int query, int first, int stop, Write write) const {
     const Prefixes prefixes(args);
     const int token = first_token + query, slot = token + first * args.split_slots;
-    write(part ? part * args.tokens + prefixes.member(token) : token,
-          int2{slot, slot + stop - first});
+    if (takes_groups(args))
+      return write(part * args.tokens + prefixes.member(token), int2{slot, slot + stop - first});
+    write(token, int2{first, stop});
+    if (kSparse || !has_groups(args)) return;
     UNROLL for (int level = 0; level < kPrefixParts - 1; ++level) {
-      if (!part && !prefixes.of_request(index, kEntryParts + level * kPartWords + kPartEnd, 1))
+      if (!prefixes.of_request(index, kEntryParts + level * kPartWords + kPartEnd, 1))
         write((1 + level) * args.tokens + token, int2{0, 0});
     }
   }
@@ -104,12 +105,16 @@ struct Request {
     const bool ragged = args.cu_seqlens_q;
     const char* bounds = ragged ? args.cu_seqlens_q : args.seq_lens;
     const bool bounds_int64 = flags & (ragged ? kCuSeqlensQInt64 : kSeqLensInt64);
+    const bool in_parts = !kFolds && args.role == kPrivate;
+    const int shared =
+        in_parts ? Prefixes(args).of_request(index, kEntryPrivate, args.max_keys) : 0;
     const int length = load_clamped(args.seq_lens, index, flags & kSeqLensInt64, args.max_keys);
     const int first = load_clamped(bounds, index, bounds_int64, args.tokens);
     const int next = load_clamped(bounds, index + ragged, bounds_int64, args.tokens);
     Request r{index, ragged ? first : index * args.max_q_len,
               ragged ? clamp(next - first, 0, args.max_q_len) : args.max_q_len, 0, length};
     r.position = length - r.q_len;
+    if (has_groups(args)) r.begin = shared;
     if (args.seq_starts) {
       const i64 start = load_whole_index(args.seq_starts, index, flags & kSeqStartsInt64);
       r.begin = clamp<i64>(start, 0, length);
@@ -118,19 +123,11 @@ struct Request {
     return r;
   }
 
-  DEVICE static Request private_part(const Args& args, int index) {
-    const int begin = Prefixes(args).of_request(index, kEntryPrivate, args.max_keys);
-    Request r = paged(args, index);
-    r.begin = begin;
-    r.narrow_to_window(args);
-    return r;
-  }
-
   // Its keys come before every member's new tokens, so all its queries see them all.
   DEVICE static Request group(const Args& args, int number) {
     const auto field = [&](int i, int most) { return Prefixes(args).of_group(number, i, most); };
     const int place = field(kGroupPlace, args.group_tokens);
-    Request r{field(kGroupOwner, args.batch - 1), args.tokens + place,
+    Request r{field(kGroupOwner, args.batch - 1), args.first_group_token + place,
               field(kGroupTokens, args.group_tokens - place), field(kGroupBegin, args.max_keys),
               field(kGroupEnd, args.max_keys)};
     r.position = r.end, r.part = max(1, field(kGroupPart, kPrefixParts - 1));

@@ -33,13 +33,16 @@ struct Load {
 template <bool kSparse>
 class Schedule {
  public:
-  DEVICE explicit Schedule(const Args& args) {
-    if (cuts_queries(args)) {
-      find_share(args, [&](int index) { return load_of_passes(args, index); });
-    } else if (never_splits(args)) {
+  // Only the first `allotted` teams share the line, where another kernel needs the rest of the GPU.
+  DEVICE explicit Schedule(const Args& args, u32 allotted = kAllTeams) {
+    if (!cuts_queries(args) && never_splits(args)) {
       deal_requests(args);
+    } else if (block_y() >= allotted) {
+      return;
+    } else if (cuts_queries(args)) {
+      find_share(args, allotted, [&](int index) { return load_of_passes(args, index); });
     } else if (args.batch > 1 || !find_lone_share(args)) {
-      find_share(args, [&](int index) { return load_of_whole(args, index); });
+      find_share(args, allotted, [&](int index) { return load_of_whole(args, index); });
     }
   }
 
@@ -55,7 +58,7 @@ class Schedule {
                              ? cut_share(args, request, split, from, to)
                              : take_fixed<kRuns>(args, request, split, from, to);
       if (!found) continue;
-      split.has_other_parts = takes_groups(args);
+      split.has_other_parts = !kSparse && has_groups(args);
       split.first_tile = request.first_tile() + from.x;
       split.main_tiles = to.x - from.x;
       split.first_extra_tile = kSparse ? from.y : 0;
@@ -122,7 +125,7 @@ class Schedule {
   }
 
   template <class LoadOf>
-  DEVICE void find_share(const Args& args, LoadOf load_of) {
+  DEVICE void find_share(const Args& args, u32 allotted, LoadOf load_of) {
     const int requests = line_requests(args);
     const auto first = load_of(lane_id());
     u64 tiles = first.tiles, passes = first.passes;
@@ -135,8 +138,9 @@ class Schedule {
     passes = cuts_queries(args) ? warp_sum(passes) : u32(args.batch);
     longest = warp_max(longest);
     const bool uneven = cuts_queries(args) || total_ != passes * longest;
-    teams_ = live_teams(args, uneven ? args.teams : args.even_teams, passes);
-    if (!cuts_queries(args) && stay_whole(args, longest)) return deal_requests(args);
+    teams_ = live_teams(args, min(allotted, u32(uneven ? args.teams : args.even_teams)), passes);
+    if (!cuts_queries(args) && allotted >= u32(args.teams) && stay_whole(args, longest))
+      return deal_requests(args);
     if (block_y() >= teams_) return;
     if (uneven && !spreads(args) && total_ >= kGapsInAShare * kGap * teams_)
       gap_ = kGap, total_ += kGap * passes;

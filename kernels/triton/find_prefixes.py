@@ -18,7 +18,7 @@ _LANES = tl.constexpr(spec.MOST_REQUESTS)
 _GRAIN, _LEVELS = tl.constexpr(spec.GRAIN), tl.constexpr(spec.LEVELS)
 _LEAST_PART, _LEAST_SAVED = tl.constexpr(spec.LEAST_PART), tl.constexpr(spec.LEAST_SAVED)
 _LEAST_SAVED_SHARE = tl.constexpr(spec.LEAST_SAVED_SHARE)
-_MIXERS = tl.constexpr(spec.MIXERS)
+_MIXERS, _MOST_WORK = tl.constexpr(spec.MIXERS), tl.constexpr(spec.MOST_WORK)
 _NONE = tl.constexpr(2**30)
 
 
@@ -162,11 +162,17 @@ def _join(args: tl.tuple, request: tl.tensor) -> None:
 
 
 @triton.jit
+def _work(grains: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.sum(grains), _MOST_WORK).to(tl.int32)
+
+
+@triton.jit
 def _list_groups(args: tl.tuple) -> None:
     lanes = tl.arange(0, _LANES)
     requests, zero = _read(args, lanes), args.batch * 0
     members = group_of(args.words, args.batch, args.batch)
     groups, places, saved, begin = zero, zero, lanes * 0, lanes * 0
+    shared, attended = lanes * 0, lanes.to(tl.int64) * 0
     for level in range(_LEVELS):
         part = part_of(args.words, lanes, level)
         end = tl.load(part + place("Part.END"), lanes < args.batch, 0)
@@ -193,14 +199,19 @@ def _list_groups(args: tl.tuple) -> None:
                 token = requests.first_token + query
                 tl.store(members + own + query, token, (end > 0) & (token < requests.token_stop))
             groups, places = groups + tl.sum(heads), places + tl.sum(tokens)
-            saved += tl.where((end > 0) & (head != lanes), (end - begin) // _GRAIN, 0)
+            grains = tl.where(end > 0, (end - begin) // _GRAIN, 0)
+            saved += tl.where(head != lanes, grains, 0)
+            shared += tl.where(head == lanes, grains, 0)
+            attended += grains.to(tl.int64) * tokens
         begin = end
-    least = tl.maximum(
-        args.least_saved_grains, tl.sum(requests.length // _GRAIN) // _LEAST_SAVED_SHARE
-    )
+    total = tl.sum(requests.length // _GRAIN)
+    least = tl.maximum(args.least_saved_grains, total // _LEAST_SAVED_SHARE)
     pays = (tl.sum(saved) > least) & (groups <= args.batch)
     header = args.words.to(tl.pointer_type(tl.int32))
     tl.store(header + place("Header.GROUPS"), tl.where(pays, groups, 0))
+    tl.store(header + place("Header.SHARED"), _work(shared))
+    tl.store(header + place("Header.ATTENDED"), _work(attended))
+    tl.store(header + place("Header.PRIVATE"), _work(requests.length // _GRAIN - shared - saved))
 
 
 @triton.jit

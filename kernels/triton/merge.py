@@ -65,19 +65,23 @@ def _merge_splits(
 
 
 @triton.jit
-def _merge_parts(
-    args: Args, token: tl.tensor, head: tl.tensor, dims: tl.tensor, cfg: tl.constexpr
+def _add_shared_parts(
+    args: Args,
+    state: tl.tuple,
+    token: tl.tensor,
+    head: tl.tensor,
+    dims: tl.tensor,
+    cfg: tl.constexpr,
 ) -> tl.tuple:
-    """Of a batch that shares prefixes."""
-    state = _no_splits(cfg)
-    for part in range(tl.where(_has_owner(args, token), PARTS, 0)):
+    slots = args.first_group_token + args.group_tokens + args.group_teams * args.group_split_slots
+    for part in range(1, tl.where(_has_owner(args, token), PARTS, 0)):
         record = record_of(args, part * args.tokens + token)
         first = tl.load(record)
-        count = clamp(tl.load(record + 1) - first, args.part_teams)
+        count = clamp(tl.load(record + 1) - first, args.group_teams)
         for start in range(0, count, cfg.ways):
             number = start + tl.arange(0, cfg.ways)
-            slot = first.to(tl.int64) + number * args.part_split_slots
-            live = (number < count) & (slot >= 0) & (slot < args.part_slots)
+            slot = first.to(tl.int64) + number * args.group_split_slots
+            live = (number < count) & (slot >= 0) & (slot < slots)
             state = _add_slots(args, state, slot, live, head, dims)
     return state
 
@@ -97,11 +101,10 @@ def xsplit_merge(args: Args, cfg: tl.constexpr) -> None:
         count = clamp(tl.load(record_of(args, token) + 1), args.split_limit) - first
         count = tl.where(_has_owner(args, token), tl.maximum(count, 0), 0)
         if grouped | (count != 1):
+            state = _merge_splits(args, token, head, dims, first, first + count, cfg)
             if grouped:
-                running_max, totals, sums = _merge_parts(args, token, head, dims, cfg)
-            else:
-                stop = first + count
-                running_max, totals, sums = _merge_splits(args, token, head, dims, first, stop, cfg)
+                state = _add_shared_parts(args, state, token, head, dims, cfg)
+            running_max, totals, sums = state
             total = tl.sum(totals)
             lse = tl.zeros([1], tl.float32) + running_max + tl.log2(total)
             out = sums[None, :] * (1 / total)

@@ -8,8 +8,7 @@ from ..._spec import prefixes as spec
 from .args import Args, clamp
 
 PARTS = tl.constexpr(spec.PARTS)
-_ALWAYS = tl.constexpr(abi.Role.ALWAYS.value)
-_GROUPED = tl.constexpr(abi.Role.GROUPED.value)
+_UNSHARED = tl.constexpr(abi.Role.UNSHARED.value)
 
 
 @triton.constexpr_function
@@ -40,24 +39,17 @@ def group_of(words: tl.tensor, batch: tl.tensor, number: tl.tensor) -> tl.tensor
 @triton.jit
 def count_groups(args: Args) -> tl.tensor:
     header = args.prefixes.to(tl.pointer_type(tl.int32))
-    return clamp(tl.load(header + place("Header.GROUPS"), args.role != _ALWAYS, 0), args.batch)
-
-
-@triton.jit
-def stands_by(args: Args) -> tl.tensor:
-    """A call with prefixes launches two split kernels, and the device picks the one that works."""
-    return (count_groups(args) > 0) != (args.role == _GROUPED)
+    return clamp(tl.load(header + place("Header.GROUPS"), args.role != _UNSHARED, 0), args.batch)
 
 
 @triton.jit
 def line_requests(args: Args, cfg: tl.constexpr) -> tl.tensor:
-    return args.batch + count_groups(args) if cfg.grouped else args.batch
+    return count_groups(args) if cfg.grouped else args.batch
 
 
 @triton.jit
 def member(args: Args, token: tl.tensor) -> tl.tensor:
-    """The call's own token that a token of the line stands for."""
-    in_group = token >= args.tokens
+    """The call's own token that a group's token stands for."""
     members = group_of(args.prefixes, args.batch, args.batch)
-    own = tl.load(members + tl.minimum(token - args.tokens, args.group_tokens - 1), in_group, 0)
-    return tl.where(in_group, clamp(own, args.tokens - 1), token)
+    own = tl.load(members + tl.minimum(token - args.first_group_token, args.group_tokens - 1))
+    return clamp(own, args.tokens - 1)

@@ -87,38 +87,24 @@ def _in_tiles(
 
 
 @triton.jit
-def _group_field(args: Args, index: tl.tensor, name: tl.constexpr, most: tl.tensor) -> tl.tensor:
-    number = index - args.batch
-    live = (number >= 0) & (number < count_groups(args))
-    return clamp(tl.load(group_of(args.prefixes, args.batch, number) + place(name), live, 0), most)
+def group_field(args: Args, index: tl.tensor, name: tl.constexpr, most: tl.tensor) -> tl.tensor:
+    live = index < count_groups(args)
+    return clamp(tl.load(group_of(args.prefixes, args.batch, index) + place(name), live, 0), most)
 
 
 @triton.jit
-def group_part(args: Args, index: tl.tensor, most: tl.tensor) -> tl.tensor:
-    """Which part of its tokens' keys a request of the line is. A private one is 0."""
-    return _group_field(args, index, "Group.PART", most)
-
-
-@triton.jit
-def _read_part(args: Args, index: tl.tensor, cfg: tl.constexpr) -> Request:
-    """A request's private part, or a group. A group's queries see all its keys."""
-    private = index < args.batch
-    owner = tl.where(private, index, _group_field(args, index, "Group.OWNER", args.batch - 1))
-    own = _read_whole(args, owner, cfg)
-    first = _group_field(args, index, "Group.PLACE", args.group_tokens)
-    q_len = tl.where(
-        private, own.q_len, _group_field(args, index, "Group.TOKENS", args.group_tokens - first)
-    )
-    begin = tl.load(entry_of(args.prefixes, owner) + place("Entry.PRIVATE"))
-    begin = tl.where(private, begin, _group_field(args, index, "Group.BEGIN", args.max_keys))
-    end = tl.where(private, own.end, _group_field(args, index, "Group.END", args.max_keys))
-    position = tl.where(private, own.position, end)
-    begin, end = _seen_keys(args, tl.maximum(begin, 0), end, position, q_len > 0)
+def _read_group(args: Args, index: tl.tensor, cfg: tl.constexpr) -> Request:
+    """Its queries see all its keys."""
+    own = _read_whole(args, group_field(args, index, "Group.OWNER", args.batch - 1), cfg)
+    first = group_field(args, index, "Group.PLACE", args.group_tokens)
+    q_len = group_field(args, index, "Group.TOKENS", args.group_tokens - first)
+    begin = group_field(args, index, "Group.BEGIN", args.max_keys)
+    position = group_field(args, index, "Group.END", args.max_keys)
+    begin, end = _seen_keys(args, begin, position, position, q_len > 0)
     first_tile, main_tiles, cost = _in_tiles(begin, end, own.extra_tiles, cfg)
     return Request(
-        index, tl.where(private, own.first_token, args.tokens + first), q_len, position,
-        own.first_query, q_len, begin, end, own.extra, first_tile, main_tiles, own.extra_tiles,
-        cost, own.main_start, own.extra_start,
+        index, args.first_group_token + first, q_len, position, own.first_query, q_len, begin, end,
+        own.extra, first_tile, main_tiles, own.extra_tiles, cost, own.main_start, own.extra_start,
     )  # fmt: skip
 
 
@@ -126,7 +112,7 @@ def _read_part(args: Args, index: tl.tensor, cfg: tl.constexpr) -> Request:
 def read_request(args: Args, index: tl.tensor, cfg: tl.constexpr) -> Request:
     """A whole request of the line. `index` is one or a vector of them."""
     if cfg.grouped:
-        return _read_part(args, index, cfg)
+        return _read_group(args, index, cfg)
     else:
         return _read_whole(args, index, cfg)
 
@@ -155,6 +141,8 @@ def _read_whole(args: Args, index: tl.tensor, cfg: tl.constexpr) -> Request:
         end = clamp(length, args.max_keys)
         beyond = (high > 0) | (has(args, "seq_starts_int64") & (start < 0))
         begin = tl.where(high < 0, 0, tl.where(beyond, end, start))
+        private = entry_of(args.prefixes, index) + place("Entry.PRIVATE")
+        begin += tl.load(private, live & (count_groups(args) > 0), 0)
         begin, end = _seen_keys(args, tl.maximum(begin, 0), end, end - q_len, q_len > 0)
         main_start = clamp(pages, args.table_width.to(tl.int32)) + index * args.table_stride
         extra_start, extra = zero, zero

@@ -8,8 +8,8 @@ import triton.language as tl
 from .args import Args, Rows
 from .caches import fetch, locate
 from .device import NEG_INF, SLAB, dot, narrow, wait_for_inputs
-from .prefixes import PARTS, member, part_of, place, stands_by
-from .requests import Request, group_part, pass_of, read_request
+from .prefixes import PARTS, count_groups, member, part_of, place
+from .requests import Request, group_field, pass_of, read_request
 from .results import finish, finite_or_zero, partial_of, record_of, slot_of
 from .rows import load_bias, load_q, load_slopes, rows_of, soft_cap, visible
 from .schedule import Cut, Split, cut_pass, find_share, find_split, rest_of
@@ -129,26 +129,20 @@ def _record(args: Args, row: tl.tensor, first: tl.tensor, stop: tl.tensor, live:
 
 
 @triton.jit
-def _record_part(args: Args, index: tl.tensor, token: tl.tensor, cut: Cut, live: tl.tensor) -> None:
-    """The private part also clears the records of the levels that its request does not use."""
-    slot = token + cut.first * args.split_slots
-    own = group_part(args, index, PARTS - 1) * args.tokens + member(args, token)
-    _record(args, own, slot, slot + cut.stop - cut.first, live)
-    for level in tl.static_range(PARTS - 1):
-        end = tl.load(
-            part_of(args.prefixes, index, level) + place("Part.END"), index < args.batch, 1
-        )
-        _record(args, (1 + level) * args.tokens + token, slot, slot, live & (end == 0))
-
-
-@triton.jit
 def _record_splits(args: Args, request: Request, rows: Rows, cut: Cut, cfg: tl.constexpr) -> None:
     """The team that has a pass's first split tells the merge which splits its tokens have."""
     live = rows.live & (rows.head == 0) & (cut.mine == cut.first) & (args.merges != 0)
     if cfg.grouped:
-        _record_part(args, request.index, rows.token, cut, live)
+        slot = rows.token + cut.first * args.split_slots
+        part = tl.maximum(group_field(args, request.index, "Group.PART", PARTS - 1), 1)
+        own = part * args.tokens + member(args, rows.token)
+        _record(args, own, slot, slot + cut.stop - cut.first, live)
     else:
         _record(args, rows.token, cut.first, cut.stop, live)
+        # A private part also clears the records of the levels that its request does not use.
+        for level in range(0 if cfg.sparse else tl.where(count_groups(args) > 0, PARTS - 1, 0)):
+            end = tl.load(part_of(args.prefixes, request.index, level) + place("Part.END"))
+            _record(args, (1 + level) * args.tokens + rows.token, end, end, live & (end <= 0))
 
 
 @triton.jit
@@ -174,7 +168,7 @@ def xsplit_split(args: Args, cfg: tl.constexpr) -> None:
     first_row = (tl.program_id(0) - kv_head * args.row_tiles) * cfg.rows
     team = tl.program_id(1)
     wait_for_inputs(cfg)
-    if not cfg.sparse and stands_by(args):
+    if cfg.grouped and count_groups(args) == 0:
         return
     share = find_share(args, team, cfg)
     # Whatever is computed ahead of the loop over tiles takes registers from it. So nothing may be
@@ -185,7 +179,9 @@ def xsplit_split(args: Args, cfg: tl.constexpr) -> None:
         if first_row < tl.maximum(request.query_stop - request.first_query, 0) * args.group:
             cut = cut_pass(args, team, share, whole, request, cfg)
             _record_splits(args, request, rows_of(args, request, kv_head, first_row, cfg), cut, cfg)
-            origin, is_final = cut.origin, False if cfg.grouped else cut.stop - cut.first == 1
+            origin, is_final = cut.origin, cut.stop - cut.first == 1
+            if not cfg.sparse:
+                is_final &= count_groups(args) == 0
             for own in tl.range(cut.mine, cut.mine_stop, disable_licm=True):
                 number = tl.cast(own, tl.int32)
                 split = find_split(args, request, origin, cut, number, cfg)

@@ -106,7 +106,7 @@ KERNEL {
     hand_over(shared, [&] { shared.busy = false; });
   } else {
     shrink_registers<kValueRegisters>();
-    wait_for_predecessor();
+    wait_for_inputs(args);
     // A block's splits are all spread, or none is.
     bool busy = take_over(shared);
     if (busy && is_spread(shared)) {

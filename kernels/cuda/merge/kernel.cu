@@ -157,8 +157,7 @@ DEVICE void merge_by_records(const Args& args, int way_bits) {
   }
 }
 
-// For a call with prefixes. It is false where the plain split kernel worked.
-DEVICE bool merge_by_parts(const Args& args, int way_bits) {
+DEVICE void merge_by_parts(const Args& args, int way_bits) {
   const Column column(args, way_bits);
   wait_for_predecessor();
   let_successor_launch();
@@ -168,11 +167,9 @@ DEVICE bool merge_by_parts(const Args& args, int way_bits) {
     return PartSlots(args, token, owned.hold(token),
                      [&](int i) { return Scratch::records(args)[i]; });
   };
-  if (!Prefixes(args).groups()) return false;
   NO_UNROLL for (int token = blockIdx.y; token < args.tokens; token += gridDim.y) {
     column.merge_parts(token, slots_of(token), extras);
   }
-  return true;
 }
 
 // A small merge's time is latency. This finds every address while the split kernel runs, and then
@@ -218,7 +215,8 @@ DEVICE bool merge_by_guess(const Args& args, int count) {
 KERNEL {
   using namespace merge;
   const int way_bits = 31 - __clz(args.merge_ways);
-  if (args.role != kAlways && merge_by_parts(args, way_bits)) return;
+  // The prefixes are an input, for which the kernel of the groups has waited: see overlap.cuh.
+  if (has_groups(args)) return merge_by_parts(args, way_bits);
   if constexpr (kGuesses) {
     let_successor_launch_early(args);
     // Those of a lone request, or of each in a batch of equal ones.

@@ -4,6 +4,7 @@
 #include <climits>
 #include <type_traits>
 
+#include "cuda/shared/overlap.cuh"
 #include "cuda/shared/results.cuh"
 #include "cuda/shared/schedule.cuh"
 
@@ -38,6 +39,8 @@ DEVICE void prefetch_tables(const Args& args) {
   constexpr int kLineEntries = 32, kMostLines = 512;
   const int own = (blockIdx.y * gridDim.x + blockIdx.x) * kThreads + threadIdx.x;
   if (own >= kMostLines) return;
+  if (takes_groups(args) && own * kLineEntries < Prefixes(args).words_before_members())
+    prefetch_to_l2(args.prefixes + own * kLineEntries * 4);
   if (args.page_indptr) {
     if (own * kLineEntries < args.batch) prefetch_to_l2(args.page_indptr + own * kLineEntries * 4);
     return;
@@ -91,18 +94,15 @@ struct ParkInWarp {
 template <bool kSparse, bool kRuns = false, class Work, class Park = decltype(nullptr)>
 DEVICE void for_each_split(const Args& args, Work work, Park park = nullptr) {
   const RowTile rows(args);
-  if (reads_lengths<kSparse>(args)) wait_for_predecessor();
+  if (reads_lengths<kSparse>(args)) kSparse ? wait_for_predecessor() : wait_for_inputs(args);
   if (!kSparse) prefetch_tables(args);
-  if (!kSparse && !kFolds && args.role != kAlways) {
-    let_successor_launch();
-    if (stands_by(args)) return;
-  }
+  if (takes_groups(args)) let_successor_launch();
   // The successor starts no earlier, or calls would queue up on the SMs without end.
   const auto begin = [] {
     if (kSparse) wait_for_predecessor();
     let_successor_launch();
   };
-  Walk<kSparse> walk{rows, Schedule<kSparse>(args)};
+  Walk<kSparse> walk{rows, Schedule<kSparse>(args, kSparse ? kAllTeams : allotted_teams(args))};
   while (walk.schedule.template next<kRuns>(args, walk.request, walk.split)) {
     if (walk.rows.live_rows(args, walk.request) <= 0) continue;
     if constexpr (std::is_null_pointer_v<Park>) {
@@ -117,4 +117,5 @@ DEVICE void for_each_split(const Args& args, Work work, Park park = nullptr) {
     }
   }
   if (!kSparse && args.cu_seqlens_q && !args.merges) write_unowned_rows(args);
+  if (!kSparse) wait_for_groups(args);
 }

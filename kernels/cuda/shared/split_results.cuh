@@ -14,9 +14,8 @@ DEVICE void record_splits(const Args& args, const Schedule<kSparse>& schedule,
                              : int2{split.number, schedule.end_number(args, request, split)};
 #pragma unroll 1
   for (int query = lane_id(); query < request.q_len; query += 32) {
-    const auto write = [&](int i, int2 own) { Scratch::records(args)[i] = own; };
-    takes_groups(args) ? request.record_part(args, query, record.x, record.y, write)
-                       : write(request.first_token + query, record);
+    request.record<kSparse>(args, query, record.x, record.y,
+                            [&](int i, int2 own) { Scratch::records(args)[i] = own; });
   }
   if (kFolds && args.spread_limit && lane_id() == 0)
     Scratch::places(args)[request.index] = spread ? split.number : -1;

@@ -200,7 +200,7 @@ DEVICE void merge_waves(const Args& args, const Request& request, const Split& s
 
 KERNEL {
   SHARED WaveShared shared[kWaves];
-  if (stands_by(arguments())) return;
+  if (takes_groups(arguments()) && !has_groups(arguments())) return;
   Schedule</*kSparse=*/false> schedule(arguments());
   Request request;
   Split split;

@@ -105,7 +105,7 @@ KERNEL {
   SHARED SliceStage stages[kWaves];
   SHARED Exchange::Shared exchanged;
   Exchange exchange(exchanged);
-  if (!kSparse && stands_by(arguments())) return;
+  if (takes_groups(arguments()) && !has_groups(arguments())) return;
   Schedule<kSparse> schedule(arguments());
   Request request;
   Split split;

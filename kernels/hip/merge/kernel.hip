@@ -87,7 +87,7 @@ DEVICE void join_ways(State& state, int wave_columns) {
 
 KERNEL {
   const Args& args = arguments();
-  const bool grouped = stands_by(args);  // it has the arguments of the plain split kernel
+  const bool grouped = has_groups(args);
   const u32 wave_columns = kLanes >> __builtin_ctz(args.merge_ways);
   const u32 way = lane_id() >> __builtin_ctz(wave_columns);
   const u32 column =

@@ -11,9 +11,8 @@ DEVICE void record_splits(const Args& args, const Schedule<kSparse>& schedule,
   if (!args.merges || block_x() != 0 || !split.first) return;
   const int2 record = {split.number, schedule.end_number(args, request, split)};
   NO_UNROLL for (int query = thread_id(); query < request.q_len; query += kThreads) {
-    const auto write = [&](int i, int2 own) { store(record_address(args, i), own); };
-    takes_groups(args) ? request.record_part(args, query, record.x, record.y, write)
-                       : write(request.first_token + query, record);
+    request.record<kSparse>(args, query, record.x, record.y,
+                            [&](int i, int2 own) { store(record_address(args, i), own); });
   }
 }
 

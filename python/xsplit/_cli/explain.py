@@ -168,9 +168,10 @@ def run(args: argparse.Namespace) -> int:
     if found.passed_over:
         lines["backend"] = f"Triton serves this, since {found.passed_over}"
     if sharing := found.sharing:
-        groups = len(sharing.groups)
+        groups, shared = len(sharing.groups), found.passes[-1].route
         lines["shared"] = (
-            f"{sharing.shared_keys} keys, read once by {groups} group{'s' * (groups > 1)}"
+            f"{sharing.shared_keys} keys, read once by {groups} group{'s' * (groups > 1)}, "
+            f"on {shared.teams} teams of {shared.kernel.name}"
         )
     elif args.shared is not None:
         lines["shared"] = "nothing, as that would not pay"

@@ -84,6 +84,14 @@ def find_prefixes(search: Search) -> None:
             first = spec.first_group_word(batch) + number * Group.WORDS
             words[first : first + Group.WORDS] = owner, begin, end, len(tokens), len(own), 1 + level
             tokens += own
+        shared = [((end - begin) // GRAIN, own) for (*_, begin, end), own in members.items()]
+        work = {
+            Header.SHARED: sum(size for size, _ in shared),
+            Header.ATTENDED: sum(size * int(q_lens[own].sum()) for size, own in shared),
+            Header.PRIVATE: total - sum(size * len(own) for size, own in shared),
+        }
+        for word, size in work.items():
+            words[word] = min(size, spec.MOST_WORK)
         first = spec.first_member_word(batch)
         words[first : first + len(tokens)] = tokens
     search.words.copy_(torch.tensor(words).int())

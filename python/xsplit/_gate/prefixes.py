@@ -49,10 +49,10 @@ def _shared(subject: Subject, call: Call) -> tuple[Pair, int]:
     sharing = Sharing.read(found._words, problem.batch)
     in_torch = search(replace(subject, backend="torch"), call)
     require(sharing == Sharing.read(in_torch._words, problem.batch), "it found other groups")
-    if not (route := layout_for(subject.plan(call), problem).grouped) or not sharing.groups:
+    if not (layout := layout_for(subject.plan(call), problem)).groups or not sharing.groups:
         return result, 0
     requests, predicted = call.requests(), [0] * problem.tokens
-    for index, own, _, splits, _ in grouped_passes(problem, route, requests, sharing):
+    for index, own, _, splits, _ in grouped_passes(problem, layout, requests, sharing):
         members = sharing.groups[index - problem.batch].tokens if index >= problem.batch else None
         for token in own:
             predicted[members[token] if members else token] += len(splits)

@@ -46,13 +46,13 @@ class Explanation:
             teams = min(line, self.route.teams)
             return Counter({t: (t + 1) * line // teams - t * line // teams for t in range(teams)})
         tiles: Counter[int] = Counter()
-        for split in (split for each in self.passes for split in each.splits):
+        for split in (s for each in self.passes if each.route == self.route for s in each.splits):
             tiles[split.team] += max(1, len(split.tiles) + len(split.extra_tiles))
         return tiles
 
     @property
     def route(self) -> Route:
-        """Equal counts of queries have only one."""
+        """Equal counts of queries have only one, besides that of any groups."""
         return self.passes[0].route
 
     @property
@@ -117,7 +117,7 @@ def explain(
     launch = launch_for(plan, target, problem, Operands(blank, blank), blank)
     extents = [Extent(0, n, extra) if sparse else dense_extent(n, q_len, 0, window) for n in lens]
     requests = [Queries(range(i * q_len, (i + 1) * q_len), e) for i, e in enumerate(extents)]
-    if sharing and sharing.groups and (route := launch.layout.grouped):
-        passes = grouped_passes(problem, route, requests, sharing)
+    if sharing and sharing.groups and launch.layout.groups:
+        passes = grouped_passes(problem, launch.layout, requests, sharing)
         return Explanation(plan, launch, passes, passed_over, sharing)
     return Explanation(plan, launch, list(launch.layout.passes(problem, requests)), passed_over)

@@ -1,7 +1,7 @@
-"""The line of a batch that shares prefixes: each request's private part, and then the groups.
+"""The launch that reads a batch's shared prefixes, beside the one that reads its private parts.
 
-A group is a request whose queries are its members'. One tall kernel takes the whole line, so that
-shared and private keys fill the GPU together. The device picks this route or the plain one.
+A group is a request whose queries are its members'. Groups run on the tallest kernel and are bound
+by arithmetic, and private parts by memory. So the device divides its SMs between the two.
 """
 
 from collections.abc import Sequence
@@ -11,12 +11,15 @@ from torch import Tensor
 
 from .._problem.prefixes import least_saved_keys
 from .._problem.problem import Problem
-from .._problem.shapes import group_size
+from .._problem.shapes import Shape, group_size
 from .._spec import prefixes as spec
+from .._spec.cache_formats import FORMATS
 from .._spec.prefixes import Entry, Group, Header
+from .._spec.targets import Costs
 from .kernels import Kernel, resident_teams, row_tiles
-from .layout import Layout, Pass, Route
-from .rules import Balanced, Schedule
+from .layout import Groups, Layout, Pass, Route
+from .merge import merge_ways
+from .rules import Balanced, Schedule, ceil_div
 from .schedule import Extent, Queries, passes_of, split_batch
 from .scratch import Scratch, most_slots
 
@@ -24,8 +27,29 @@ from .scratch import Scratch, most_slots
 _BY_POSITION = frozenset({"window", "seq_starts", "draft_mask", "rel_bias", "alibi_slopes"})
 
 
+# An SM's time for a group's keys, over that for as many private keys of a 16-bit cache.
+_PACE = {"decode": 1.35, "mla_decode": 0.75}
+_START_BYTES = 10 << 20  # of private keys, that stand for the slower start of a tall kernel
+
+
+def _beside(groups: Groups, private: Kernel, shape: Shape) -> Groups:
+    kernel = groups.route.kernel
+    blocks = shape.kv_heads * groups.route.row_tiles
+    pace = _PACE[shape.operator] * 16 / FORMATS[shape.cache].element.bits
+    return groups._replace(
+        room=private.blocks,
+        team_room=ceil_div(blocks * private.blocks_per_sm, kernel.blocks_per_sm),
+        pace=round(spec.PACE_UNIT * pace),
+        start=spec.PACE_UNIT * _START_BYTES // (shape.kv_heads * shape.key_bytes * spec.GRAIN),
+    )
+
+
 def with_groups(
-    problem: Problem, kernels: Sequence[Kernel], schedule: Schedule, plain: Layout
+    problem: Problem,
+    kernels: Sequence[Kernel],
+    schedule: Schedule,
+    plain: Layout,
+    costs: Costs,
 ) -> Layout:
     """`plain` itself, where the host can tell that sharing would not help."""
     shape, kernel = problem.shape, max(kernels, key=lambda kernel: kernel.rows)
@@ -41,15 +65,22 @@ def with_groups(
         return plain
     teams = resident_teams(kernel, shape)
     members = min(problem.tokens, problem.batch * min(problem.max_q_len, spec.MOST_QUERIES))
-    tokens = problem.tokens + spec.LEVELS * members
-    slots = tokens + teams * held
+    first = problem.tokens + plain.split_limit * plain.split_slots
+    tokens = range(first, first + spec.LEVELS * members)
+    slots = tokens.stop + teams * held
     if slots > most_slots(shape) or len(plain.rounds) > 1:
         return plain
-    scratch = Scratch.of(shape, spec.PARTS * problem.tokens, max(slots, plain.scratch.slots(shape)))
     # A limit of one split would mean that requests are dealt whole.
-    route = Route(kernel, schedule, range(tokens + 1), across, teams, held, max(2, teams))
+    route = Route(kernel, schedule, range(len(tokens) + 1), across, teams, held, max(2, teams))
+    groups = Groups(route, tokens)
+    if kernel.runs_beside and teams > 1:
+        groups = _beside(groups, plain.tallest.kernel, shape)
     return plain._replace(
-        scratch=scratch, merges=True, grouped=route, group_tokens=tokens - problem.tokens
+        scratch=Scratch.of(shape, spec.PARTS * problem.tokens, slots),
+        merges=True,
+        token_slots=1,
+        merge_ways=max(plain.merge_ways, merge_ways(shape, problem.tokens, teams, costs)),
+        groups=groups,
     )
 
 
@@ -64,6 +95,7 @@ class Sharing(NamedTuple):
 
     private_from: list[int]  # of each request
     groups: list[SharedPart]
+    work: list[int]  # the header's three counts of grains
 
     @classmethod
     def read(cls, words: Tensor, batch: int) -> "Sharing":
@@ -75,34 +107,49 @@ class Sharing(NamedTuple):
             groups.append(
                 SharedPart(own[Group.OWNER], range(own[Group.BEGIN], own[Group.END]), tokens)
             )
-        return cls(values[Header.WORDS + Entry.PRIVATE :: Entry.WORDS][:batch], groups)
+        work = values[Header.SHARED : Header.WORDS] * bool(groups)
+        return cls(values[Header.WORDS + Entry.PRIVATE :: Entry.WORDS][:batch], groups, work)
 
     @property
     def shared_keys(self) -> int:
         return sum(len(group.keys) for group in self.groups)
 
 
+def allot(layout: Layout, sharing: Sharing) -> tuple[Route, Route]:
+    """The routes of the groups and of the private parts, with the teams that each gets."""
+    assert layout.groups
+    (route, _, room, team_room, pace, start), private = layout.groups, layout.tallest
+    if not team_room:
+        return route, private
+    shared, attended, others = sharing.work
+    grains = max(shared, attended // route.pass_tokens) + spec.RESTART_GRAINS * len(sharing.groups)
+    own = grains * pace + start
+    total = own + spec.PACE_UNIT * (others + spec.RESTART_GRAINS * len(sharing.private_from))
+    teams = max(1, min((own * route.teams + total // 2) // total, route.teams - 1))
+    left = max(1, (room - teams * team_room) // layout.grid(private)[0])
+    if left < private.teams and not layout.deals(private):
+        private = private._replace(
+            teams=left, even_teams=min(left, private.even_teams), split_tiles=0
+        )
+    return route._replace(teams=teams), private
+
+
 def grouped_passes(
-    problem: Problem, route: Route, requests: Sequence[Queries], sharing: Sharing
+    problem: Problem, layout: Layout, requests: Sequence[Queries], sharing: Sharing
 ) -> list[Pass]:
     """A group's passes count their request on from the batch, and their tokens within the group."""
-    line: list[tuple[int, Queries]] = []
+    route, private = allot(layout, sharing)
+    starts = zip(requests, sharing.private_from, strict=True)
+    parts = [Queries(tokens, Extent(begin, extent.end)) for (tokens, extent), begin in starts]
+    passes = list(layout._replace(routes=(private,)).passes(problem, parts))
 
-    def add(call: Problem, index: int, whole: Queries) -> None:
-        line.extend(
-            (index, part) for part in passes_of(call, whole, route.pass_tokens, whole.tokens)
-        )
-
-    for index, ((tokens, extent), begin) in enumerate(
-        zip(requests, sharing.private_from, strict=True)
-    ):
-        add(problem, index, Queries(tokens, Extent(begin, extent.end)))
+    line, not_causal = [], problem.having(causal=False)
     for index, (_, keys, members) in enumerate(sharing.groups, problem.batch):
         whole = Queries(range(len(members)), Extent(keys.start, keys.stop))
-        add(problem.having(causal=False), index, whole)
+        line += [(index, p) for p in passes_of(not_causal, whole, route.pass_tokens, whole.tokens)]
     extents, kernel = [part.extent for _, part in line], route.kernel
     batch = split_batch(route.schedule, extents, kernel.tile, route.teams, kernel.gap, extents)
-    return [
+    return passes + [
         Pass(index, part.tokens, route, splits, 0)
         for (index, part), splits in zip(line, batch, strict=True)
     ]

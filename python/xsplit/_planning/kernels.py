@@ -43,9 +43,10 @@ class Kernel:
     pace: Pace | None = None
     least_rows: int = 0
     runs_ahead: bool = False
+    runs_beside: bool = False  # the kernel of groups and the private one can work at once
 
     @classmethod
-    def of(cls, variant: Variant, sm_count: int) -> Self:
+    def of(cls, variant: Variant, sm_count: int, runs_beside: bool = False) -> Self:
         return cls(
             name=variant.name,
             rows=variant.rows,
@@ -59,6 +60,7 @@ class Kernel:
             pace=variant.pace,
             least_rows=variant.least_rows or variant.rows // 2 + 1,
             runs_ahead=variant.runs_ahead,
+            runs_beside=runs_beside,
         )
 
     @property
@@ -108,8 +110,9 @@ def split_kernels(
             raise BackendError(f"xsplit has no {backend} kernels for {facts.arch}")
     # The torch backend runs its teams in turn, so a GPU's worth of them would only add launches.
     sm_count = CPU.sm_count * shape.kv_heads if backend == "torch" else facts.sm_count
-    serving = split_variants(backend, target or target_of(facts), shape)
-    return tuple(Kernel.of(variant, sm_count) for variant in serving)
+    target = target or target_of(facts)
+    beside = backend == "cuda" and target.overlaps
+    return tuple(Kernel.of(v, sm_count, beside) for v in split_variants(backend, target, shape))
 
 
 def _best_fit(kernels: Sequence[Kernel], rows: int) -> Kernel:

@@ -62,18 +62,24 @@ def _merge(
     ways, sm_count = layout.merge_ways, plan.device.sm_count
     if plan.backend == "triton":
         return triton_merge(problem, plan.schedule, layout.tallest.teams, ways, target, sm_count)
-    return native_merge(problem.shape, len(tokens), ways, target, sm_count, bool(layout.grouped))
+    return native_merge(problem.shape, len(tokens), ways, target, sm_count, bool(layout.groups))
 
 
 def _steps(
     plan: Plan, target: Target, problem: Problem, layout: Layout, operands: Operands, out: Tensor
 ) -> Iterator[Step]:
-    """In each round, every route's split kernel and finisher, and then the merge."""
+    """Any groups. Then in each round, every route's split kernel and finisher, and the merge."""
     if plan.backend == "torch":
         split = _split_variant(plan, target, layout.tallest.kernel.name)
         yield Step(split, layout.grid(layout.tallest), b"")
         return
     fields = call_fields(problem, layout, operands, out)
+    if groups := layout.groups:
+        own_fields = {**fields, **grouped_fields(problem, layout, groups)}
+        split = _split_variant(plan, target, groups.route.kernel.name)
+        if plan.backend == "triton":
+            split = _adapted(split, operands, own_fields)
+        yield Step(split, layout.grid(groups.route), abi.pack_scalars(own_fields))
     for tokens in layout.rounds:
         for route in layout.routes:
             fields.update(step_fields(problem, layout, route, tokens))
@@ -88,12 +94,6 @@ def _steps(
                 sm_count = plan.device.sm_count
                 grid = finisher_grid(own, split.folding, finisher, layout.split_limit, sm_count)
                 yield Step(finisher, grid, scalars)
-        if grouped := layout.grouped:
-            own_fields = {**fields, **grouped_fields(problem, layout, grouped)}
-            split = _split_variant(plan, target, grouped.kernel.name)
-            if plan.backend == "triton":
-                split = _adapted(split, operands, own_fields)
-            yield Step(split, layout.grid(grouped), abi.pack_scalars(own_fields))
         if layout.merges:
             yield Step(*_merge(plan, target, problem, layout, tokens), scalars)
 

@@ -50,6 +50,17 @@ class Pass(NamedTuple):
     spread_tiles: int  # the length of its line if that is spread, else 0
 
 
+class Groups(NamedTuple):
+    """The launch that reads shared prefixes. `abi.SCALARS` has the same fields."""
+
+    route: Route
+    tokens: range  # that its line can have
+    room: int = 0  # with the next three, 0 where it ends before the private parts begin
+    team_room: int = 0
+    pace: int = 0
+    start: int = 0
+
+
 class Layout(NamedTuple):
     """Each round runs every route and then the merge, on its own tokens and the same scratch."""
 
@@ -61,8 +72,7 @@ class Layout(NamedTuple):
     token_slots: int = 0
     split_slots: int = 0
     merge_ways: int = 1  # threads that share one column's splits; it fixes the order of the sum
-    grouped: Route | None = None  # stands in for `routes` where the batch shares prefixes
-    group_tokens: int = 0  # that its groups can have
+    groups: Groups | None = None  # where the device finds any, `routes` take the private parts
 
     @property
     def split_limit(self) -> int:
@@ -75,6 +85,10 @@ class Layout(NamedTuple):
 
     def grid(self, route: Route) -> tuple[int, int]:
         return self.kv_heads * route.row_tiles, route.teams
+
+    def deals(self, route: Route) -> bool:
+        """Whether its teams take whole requests in turn, whatever their lengths."""
+        return self.split_limit == 1 and not (route.pass_tokens or route.spread_limit)
 
     def passes(self, problem: Problem, requests: Sequence[Queries]) -> Iterator[Pass]:
         """What the kernels make of the live lengths."""
@@ -97,8 +111,7 @@ class Layout(NamedTuple):
         wholes = [requests[index].extent for index, _ in line] if route.pass_tokens else None
         tile, gap, teams = route.kernel.tile, route.kernel.gap, route.teams
         sharing = route.even_teams if route.even_teams and are_equal(extents, tile) else teams
-        never_splits = self.split_limit == 1 and not (route.pass_tokens or route.spread_limit)
-        if never_splits or stay_whole(
+        if self.deals(route) or stay_whole(
             route.schedule, extents, tile, teams, sharing, route.split_tiles
         ):
             batch = deal_batch(extents, tile, teams)

@@ -250,4 +250,4 @@ def layout_for(plan: Plan, problem: Problem) -> Layout:
     layout = lay_out(problem, plan.kernels, assignments, plan.schedule, costs, plan.backend)
     if "prefixes" not in problem.features:
         return layout
-    return with_groups(problem, plan.kernels, plan.schedule, layout)
+    return with_groups(problem, plan.kernels, plan.schedule, layout, costs)

@@ -16,7 +16,7 @@ from .._problem.shapes import Shape, SparseShape, group_size
 from .._spec import abi
 from .._spec.cache_formats import FORMATS, V41_FP4
 from .._spec.operators import kernel_settings
-from .layout import Layout, Route
+from .layout import Groups, Layout, Route
 from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 
 _BITS = {name: 1 << bit for bit, name in enumerate(abi.FLAGS)}
@@ -36,7 +36,10 @@ _SCALES = {
     for name in abi.BLOCK_SCALES
 }
 _MASK = ["mask_batch_stride", "mask_row_stride"]
-_OF_PREFIXES = ["role", "group_tokens", "part_split_slots", "part_teams", "part_slots"]
+_OF_PREFIXES = [
+    *("role", "first_group_token", "group_tokens", "group_split_slots", "group_teams"),
+    *("room", "group_room", "group_pace", "group_start"),
+]
 
 Fields = dict[str, Any]
 _CacheLayout = tuple[Sequence[int], Sequence[int]] | None  # shape and strides
@@ -178,25 +181,20 @@ def step_fields(problem: Problem, layout: Layout, route: Route, tokens: range) -
     }
 
 
-def grouped_fields(problem: Problem, layout: Layout, route: Route) -> abi.Scalars:
-    """What the launch of `layout.grouped` changes."""
+def grouped_fields(problem: Problem, layout: Layout, groups: Groups) -> abi.Scalars:
+    """What the launch of the groups changes."""
     return {
-        **step_fields(problem, layout, route, range(problem.tokens + layout.group_tokens)),
+        **step_fields(problem, layout, groups.route, range(groups.tokens.stop)),
         "role": abi.Role.GROUPED,
-        "token_slots": 1,
-        "split_slots": route.pass_tokens,
-        "split_limit": route.splits,
+        "split_slots": groups.route.pass_tokens,
+        "split_limit": groups.route.splits,
     }
 
 
-def _group_fields(problem: Problem, layout: Layout, route: Route) -> Fields:
-    return {
-        "role": abi.Role.UNGROUPED,
-        "group_tokens": layout.group_tokens,
-        "part_split_slots": route.pass_tokens,
-        "part_teams": route.teams,
-        "part_slots": layout.scratch.slots(problem.shape),
-    }
+def _prefix_fields(groups: Groups) -> Fields:
+    route, tokens, *overlap = groups
+    values = abi.Role.PRIVATE, tokens.start, len(tokens), route.pass_tokens, route.teams, *overlap
+    return dict(zip(_OF_PREFIXES, values, strict=True))
 
 
 def call_fields(problem: Problem, layout: Layout, operands: Operands, out: Tensor) -> Fields:
@@ -231,8 +229,8 @@ def call_fields(problem: Problem, layout: Layout, operands: Operands, out: Tenso
     _add_list(fields, "table", operands.block_table)
     _add_list(fields, "main", operands.main_indices)
     _add_list(fields, "extra", operands.extra_indices)
-    if layout.grouped:
-        fields.update(_group_fields(problem, layout, layout.grouped))
+    if layout.groups:
+        fields.update(_prefix_fields(layout.groups))
     if operands.k_block_scales is not None:
         _add_block_scales(fields, operands)
     if (mask := operands.draft_mask) is not None:

@@ -27,10 +27,6 @@ class Scratch(NamedTuple):
     place_offset: int = 0
     tile_result_offset: int = 0
 
-    def slots(self, shape: Shape) -> int:
-        """Where nothing is spread."""
-        return (self.size - self.out_offset) // (shape.q_heads * shape.value_dim * 4)
-
     @classmethod
     def of(
         cls, shape: Shape, tokens: int, slots: int, spread: Sequence[tuple[int, int]] = ()

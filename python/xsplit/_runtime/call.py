@@ -132,8 +132,8 @@ class _Prepared:
                 backend, self.plan = replay(on_torch, problem)
                 self._bind(backend, given, out)
             # A plan's scratch has no room set aside for prefixes, which most calls do not pass.
-            grouped = self.launch and self.launch.layout.grouped and scratch is not None
-            self.outgrows_scratch = grouped and scratch.nbytes < self.scratch_bytes
+            has_groups = self.launch and self.launch.layout.groups and scratch is not None
+            self.outgrows_scratch = has_groups and scratch.nbytes < self.scratch_bytes
 
     def _bind(self, backend: Backend, given: Operands, out: Tensor | None) -> None:
         problem = self.problem

@@ -79,7 +79,7 @@ def record(
         scratch,
         tuple(step.kernel for step in launch.steps),
         tuple(step.grid for step in launch.steps),
-        (given.prefixes, problem.batch) if launch.layout.grouped else None,
+        (given.prefixes, problem.batch) if launch.layout.groups else None,
     )
     for records in listeners.get():
         records.append(entry)

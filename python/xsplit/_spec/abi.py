@@ -26,10 +26,10 @@ class Mode(IntEnum):
 
 
 class Role(IntEnum):
-    """When a split kernel works. A call with prefixes launches one of each of the last two."""
+    """What a split kernel reads. A call with prefixes launches one of each of the last two."""
 
-    ALWAYS = 0
-    UNGROUPED = 1
+    UNSHARED = 0
+    PRIVATE = 1  # whole requests, where the batch turns out to have no groups
     GROUPED = 2
 
 
@@ -119,11 +119,14 @@ SCALARS = (
     # `token_end`. The merge always keeps to those tokens.
     *_fields("i", "pass_tokens least_q_len most_q_len token_begin token_end"),
     *_fields("i", "merges merge_ways token_slots split_slots split_limit"),
-    # With Role.GROUPED the line holds up to `group_tokens` more tokens, and every split leaves a
-    # partial result. The records are then [PARTS, tokens, 2]: a part's first slot, and that plus
-    # its count of splits. The merge has the other role, so it finds that line's `split_slots`,
-    # its teams and the end of its slots here.
-    *_fields("i", "role group_tokens part_split_slots part_teams part_slots"),
+    # The line of Role.GROUPED has up to `group_tokens` tokens, which are numbered from
+    # `first_group_token`, past the private parts' slots. Where there are groups, every split leaves
+    # a partial result, and the records are [PARTS, tokens, 2]. Those of a group's part hold its
+    # first slot, and that plus its count of splits. The groups' `split_slots` and `teams` follow.
+    *_fields("i", "role first_group_token group_tokens group_split_slots group_teams"),
+    # Where the two split kernels run side by side, the GPU holds `room` blocks of the private one,
+    # and a team of groups takes the place of `group_room`. See `_planning/groups.py`.
+    *_fields("i", "room group_room group_pace group_start"),
     # Mode.CHUNKED: the first step with keys <= step_keys[i] allows step_splits[i] splits.
     # Mode.POSITIONAL: step_splits[0] is the most chunks.
     Field("step_keys", "i", MAX_STEPS),

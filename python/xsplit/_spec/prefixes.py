@@ -13,9 +13,12 @@ MOST_REQUESTS = 1024  # later ones in a batch share nothing
 MOST_QUERIES = 16  # a request with more fills a block by itself
 # In grains. Another part costs each member a partial result, and the group a restart.
 LEAST_PART, LEAST_SAVED = 2, 8
-# Shared work runs on a tall kernel and is always merged. So a batch shares only if that saves
+# Groups need a second kernel, and are always merged. So a batch shares only if that saves
 # these bytes, and one in this many of its keys.
 LEAST_SAVED_BYTES, LEAST_SAVED_SHARE = 24 << 20, 8
+MOST_WORK = 2**26
+PACE_UNIT = 16  # the time of a private grain, in the unit in which that of a shared one is given
+RESTART_GRAINS = 2  # that take as long as beginning a request or a group
 # Odd multipliers of a request's checksum: for its pages, its length and its two query bounds.
 MIXERS = (0x2545F491, 0x1B873593, 0x27D4EB2F, 0x165667B1)
 
@@ -30,6 +33,10 @@ class _Words(IntEnum):
 
 class Header(_Words):
     GROUPS = auto()  # 0 where sharing does not pay
+    # Grains, each at most MOST_WORK: of the groups, the same times their tokens, and the others.
+    SHARED = auto()
+    ATTENDED = auto()
+    PRIVATE = auto()
     WORDS = auto()
 
 
@@ -87,4 +94,10 @@ def c_declarations() -> list[str]:
         for record in (Header, Entry, Part, Group)
         for name, place in record.__members__.items()
     )
-    return [f"constexpr int kPrefixParts = {PARTS};", *places]
+    numbers = {
+        "PrefixParts": PARTS,
+        "MostWork": MOST_WORK,
+        "PaceUnit": PACE_UNIT,
+        "RestartGrains": RESTART_GRAINS,
+    }
+    return [*(f"constexpr int k{name} = {value};" for name, value in numbers.items()), *places]

@@ -59,6 +59,11 @@ class Target:
         return (self.arch, *self.later_archs)
 
     @property
+    def overlaps(self) -> bool:
+        """Whether it has dependent launch."""
+        return capability(self.compiler_arch) >= 90
+
+    @property
     def shipped(self) -> bool:
         return not self.twin_of
 

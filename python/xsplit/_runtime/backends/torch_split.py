@@ -10,7 +10,7 @@ from ..._eager.merge import merge_states
 from ..._planning.groups import Sharing, grouped_passes
 from ..._planning.kernels import TORCH_VARIANT, Kernel, split_kernels, target_of
 from ..._planning.launch import Launch
-from ..._planning.layout import Layout, Route
+from ..._planning.layout import Layout
 from ..._planning.rules import Balanced
 from ..._planning.schedule import Queries, Split
 from ..._problem.problem import Operands, Problem
@@ -75,12 +75,12 @@ def _attend_apart(batch: Batch, layout: Layout) -> _Results:
     return outs, lses, records
 
 
-def _attend_in_groups(batch: Batch, route: Route, sharing: Sharing) -> _Results:
+def _attend_in_groups(batch: Batch, layout: Layout, sharing: Sharing) -> _Results:
     """Its records count all of a token's splits in the private part's."""
     problem, (outs, lses) = batch.problem, batch.empty_state()
     records = torch.zeros(PARTS * problem.tokens, 2, dtype=torch.int32, device="cpu")
     requests = [Queries(request.tokens, request.extent) for request in batch.requests]
-    for index, own, _, splits, _ in grouped_passes(problem, route, requests, sharing):
+    for index, own, _, splits, _ in grouped_passes(problem, layout, requests, sharing):
         for split in splits:
             first, stop, rows = split.tiles.start * _TILE, split.tiles.stop * _TILE, [*own]
             if index < problem.batch:
@@ -108,8 +108,8 @@ def _run(
     with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
         # float64, because a caller's matmul precision setting may turn float32 into tf32 or bf16.
         batch = Batch(problem, operands, torch.float64)
-        if layout.grouped and (sharing := Sharing.read(operands.prefixes, problem.batch)).groups:
-            outs, lses, records = _attend_in_groups(batch, layout.grouped, sharing)
+        if layout.groups and (sharing := Sharing.read(operands.prefixes, problem.batch)).groups:
+            outs, lses, records = _attend_in_groups(batch, layout, sharing)
         else:
             outs, lses, records = _attend_apart(batch, layout)
         out.copy_(outs.view(out.shape))

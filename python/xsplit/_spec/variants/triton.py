@@ -69,7 +69,7 @@ class Constants:
     fnuz: bool = False  # some packed cache is in e4m3fnuz
     biased: bool = False  # rel_bias or ALiBi
     tree: bool = False  # a draft mask
-    grouped: bool = False  # it takes the line of a batch that shares prefixes
+    grouped: bool = False  # it takes the groups of a batch that shares prefixes
 
     @property
     def sparse(self) -> bool:
@@ -174,7 +174,7 @@ def _split_variant(target: Target, key: KernelKey, tiling: Tiling) -> Variant:
             or (kind == "latent" and target.backend == "cuda" and not wgmma),
             "wgmma": wgmma,
             "stages": tiling.stages,
-            "overlaps": capability(target.compiler_arch) >= 90,
+            "overlaps": target.overlaps,
             "has_e4m3fn": stores_e4m3fn and capability(target.compiler_arch) >= 90,
         },
         served,
@@ -203,7 +203,7 @@ def adapted(variant: Variant, **needs: bool) -> Variant:
 @cache
 def merge_variants(target: Target) -> tuple[Variant, ...]:
     """Fewest ways first."""
-    overlaps = capability(target.compiler_arch) >= 90
+    overlaps = target.overlaps
     return tuple(
         Variant(
             f"{MERGE}_w{tiling.ways}",
@@ -218,7 +218,7 @@ def merge_variants(target: Target) -> tuple[Variant, ...]:
 
 
 def small_variant(target: Target, kernel: SmallKernel) -> Variant:
-    threads, overlaps = kernel.warps * target.wave_size, capability(target.compiler_arch) >= 90
+    threads, overlaps = kernel.warps * target.wave_size, target.overlaps
     name = f"{kernel.name}_{kernel.cache}" if kernel.cache else kernel.name
     defines: dict[str, int | str] = {"overlaps": overlaps, "cache": kernel.cache}
     return Variant(name, "triton", kernel.source, threads, 1, defines)
