@@ -69,9 +69,9 @@ struct Request {
     if (takes_groups(args))
       return write(part * args.tokens + prefixes.member(token), int2{slot, slot + stop - first});
     write(token, int2{first, stop});
-    if (kSparse || !has_groups(args)) return;
+    const bool in_parts = !kSparse && has_groups(args);
     UNROLL for (int level = 0; level < kPrefixParts - 1; ++level) {
-      if (!prefixes.of_request(index, kEntryParts + level * kPartWords + kPartEnd, 1))
+      if (in_parts && !prefixes.of_request(index, kEntryParts + level * kPartWords + kPartEnd, 1))
         write((1 + level) * args.tokens + token, int2{0, 0});
     }
   }

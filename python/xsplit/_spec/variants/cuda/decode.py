@@ -18,6 +18,7 @@ _CACHES_AND_WIDTHS = (
     *product([NVFP4.name], COMMON_WIDTHS[1:]),
 )
 _MOST_OUTPUTS = 4096  # rows times dims that one warp's registers hold
+_SWIZZLE_BYTES = 128  # a longer row of keys is padded to a multiple
 _OTHER_BYTES = 7 * KIB  # a bound on the rest of a block's shared memory; the build checks the fit
 
 
@@ -38,7 +39,9 @@ def _kernels(target: Target, cache: str, key_dims: int, value_dims: int) -> Iter
     key_bytes = stored.record(key_dims + value_dims).token_bytes
     warps, warp_keys = 2 if key_bytes >= KIB else 4, 32 if nvfp4 else 16
     stages = _stages(target, key_bytes)
-    ring_bytes = warps * stages * warp_keys * key_bytes
+    row_bytes = stored.record(key_dims).code_bytes
+    padding = -row_bytes % _SWIZZLE_BYTES if row_bytes > _SWIZZLE_BYTES else 0
+    ring_bytes = warps * stages * warp_keys * (key_bytes + padding)
     # With a narrow cache, q's dtype only matters outside the main loop.
     dtypes = (cache,) if cache in HALVES else HALVES
     keys = tuple(KernelKey("decode", dtype, cache, key_dims, value_dims) for dtype in dtypes)
