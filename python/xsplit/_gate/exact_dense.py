@@ -18,7 +18,7 @@ from .._errors import CapacityError
 from .._spec.formats import FP8_DTYPES, dtype_name
 from .compare import GateFailure, assert_close, assert_same_bits, assert_value, require
 from .inputs import Call, Dense, Mla
-from .subject import PORTABLE, Case, Cases, Outcome, Subject
+from .subject import NOT_ON_HIP, PORTABLE, Case, Cases, Outcome, Subject
 
 FAR_ELEMENTS = 2**31
 
@@ -63,13 +63,12 @@ def _known(
     spec: Dense,
     out: Any,
     change: Callable[[Call], Call] = lambda call: call,
-    backends: tuple[str, ...] | None = None,
     **how: Any,
 ) -> Case:
     def run(subject: Subject) -> None:
         expect(subject, change(spec.build(subject.device)), out, **how)
 
-    return Case(f"{spec.operator}/exact/{name}", run, spec.size, backends)
+    return Case(f"{spec.operator}/exact/{name}", run, spec.size)
 
 
 def moved_far(cache: Tensor) -> Tensor:
@@ -222,10 +221,9 @@ def cases() -> Cases:
         yield _known(f"group-{q_heads}-{kv_heads}", spec, heads, axis=1)
     for dim, value_dim in ((64, 64), (256, 256), (80, 80), (96, 96), (512, 512), (192, 128)):
         spec = _flat(300, dim=dim, value_dim=value_dim, values=lambda t, h, d: d)
-        backends = None if dim in (64, 256) else PORTABLE
-        yield _known(
-            f"width-{dim}-{value_dim}", spec, list(range(value_dim)), backends=backends, axis=2
-        )
+        backends = None if dim in (64, 256) else NOT_ON_HIP if dim in (192, 512) else PORTABLE
+        case = _known(f"width-{dim}-{value_dim}", spec, list(range(value_dim)), axis=2)
+        yield replace(case, backends=backends, widest=dim == 512)
     yield Case("decode/exact/views", _views, 690)
     yield Case("decode/exact/capacity-counts-tokens", _capacity_counts_tokens)
     yield Case("decode/exact/dirty-scratch", _dirty_scratch, 12000)

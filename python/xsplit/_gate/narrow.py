@@ -13,7 +13,7 @@ from .._spec.formats import FP8_DTYPES, LATENT_FP8, LATENT_KEY_DIM, NVFP4_DTYPES
 from .compare import assert_value, require
 from .inputs import Call, Dense, Mla, Nvfp4, Sparse, Spec
 from .invariance import batch_mates, drafts_equal_steps
-from .subject import PORTABLE, Case, Cases, Outcome, Subject
+from .subject import NOT_ON_HIP, PORTABLE, Case, Cases, Outcome, Subject
 
 _BF16, _FP16, _INT64 = torch.bfloat16, torch.float16, torch.int64
 _E4M3FN, _E4M3FNUZ, _E5M2 = FP8_DTYPES
@@ -30,15 +30,13 @@ def _has_cuda_kernel(spec: Spec) -> bool:
         return False
     if isinstance(spec, Mla):
         return (spec.kv_dtype, spec.dim) == (_E4M3FN, LATENT_KEY_DIM)
-    if isinstance(spec, Nvfp4):
-        return spec.dim in (128, 256)
-    # Two steps of such keys do not fit the shared memory of every GPU.
-    return (spec.kv_dtype, spec.dim) != (_BF16, 512)
+    return not isinstance(spec, Nvfp4) or spec.dim in (128, 256)
 
 
 def _case(name: str, spec: Spec, run: Callable[[Subject], float | None], size: int = 0) -> Case:
-    backends = (*PORTABLE, "cuda") if _has_cuda_kernel(spec) else PORTABLE
-    return Case(f"{spec.operator}/narrow/{name}", run, size or spec.size, backends)
+    backends = NOT_ON_HIP if _has_cuda_kernel(spec) else PORTABLE
+    widest = type(spec) is Dense and (spec.kv_dtype, spec.dim) == (_BF16, 512)
+    return Case(f"{spec.operator}/narrow/{name}", run, size or spec.size, backends, widest=widest)
 
 
 def _expect_exactly(subject: Subject, call: Call, want: Tensor) -> None:

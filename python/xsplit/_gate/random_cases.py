@@ -9,7 +9,7 @@ import torch
 from .._planning.rules import SplitConfig, StepTable
 from .._spec.formats import FP8_DTYPES, HALF_DTYPES, dtype_name
 from .inputs import Dense, Mla, Sparse, Spec
-from .subject import PORTABLE, Case, Cases, Subject
+from .subject import NOT_ON_HIP, PORTABLE, Case, Cases, Subject
 
 BF16, FP16, INT64, FP32 = torch.bfloat16, torch.float16, torch.int64, torch.float32
 _MIXED = (700, 1, 0, 130)
@@ -123,7 +123,8 @@ def cases() -> Cases:
             yield _case(name, spec)
     for dim, value_dim in ((16, 16), (80, 80), (192, 128), (72, 264), (512, 512)):
         spec = Dense(_MIXED, dim=dim, value_dim=value_dim, q_len=2)
-        yield _case(f"width-{dim}-{value_dim}", spec, PORTABLE)
+        backends = NOT_ON_HIP if dim in (192, 512) else PORTABLE
+        yield replace(_case(f"width-{dim}-{value_dim}", spec, backends), widest=dim == 512)
     yield _case("float32", Dense(_MIXED, dtype=FP32, q_len=2, sinks=True), ("torch",))
     for heads in (16, 64):
         yield _peaked(f"h{heads}", Mla((1500, 333), heads, q_len=2))

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import _api
 from .._planning.plan import Plan, layout_for
 from .._planning.policies import POLICIES
-from .._runtime import plans
+from .._runtime import dispatch, plans
 from .._runtime.trace import CallRecord, trace
 from .compare import GateFailure, Pair, Tolerance, assert_close, assert_same_bits, require
 from .inputs import Call
@@ -20,6 +20,7 @@ Setting = dict[str, Any]
 EVERY_POLICY: tuple[Setting, ...] = tuple({"policy": policy} for policy in POLICIES)
 EVERY_SETTING = EVERY_POLICY + tuple({"policy": "tuned", "num_splits": n} for n in (1, 2, 7, 256))
 _NEVER_PAYS = 1e9
+_WIDEST_RING_BYTES = 128 << 10
 _FENCE = 8  # elements on each side of a row of out
 
 
@@ -152,6 +153,7 @@ class Case:
     size: int = 0  # keys times KV heads of its largest call
     backends: tuple[str, ...] | None = None  # that must serve it; None is all
     needs_gpu: bool = False
+    widest: bool = False  # it has 16-bit keys and values of width 512
 
     def skip_reason(self, subject: Subject) -> str | None:
         if self.backends and subject.backend not in self.backends:
@@ -160,8 +162,13 @@ class Case:
             return "needs a GPU"
         if self.needs_gpu and subject.backend == "torch":
             return "only for compiled kernels"
+        if self.widest and subject.backend == "cuda":
+            target = dispatch.backend_on(subject.backend, subject.device).target
+            if target.block_shared_bytes < _WIDEST_RING_BYTES:
+                return "its keys do not fit this GPU's shared memory"
         return None
 
 
 Cases = Iterator[Case]
 PORTABLE = ("triton", "torch")
+NOT_ON_HIP = (*PORTABLE, "cuda")
