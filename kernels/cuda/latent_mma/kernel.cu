@@ -2,7 +2,7 @@
 //
 // 512 output dims are too many for one warp's registers, so eight warps share each step. For the
 // scores a warp takes half of the keys and a quarter of the dims; for the output, an eighth of the
-// dims. fp8 is widened in registers. Its scales multiply scores and weights, never each value.
+// dims. fp8 is widened in registers. Its scales multiply scores and weights, and not each value.
 #include "cuda/fold/arithmetic.cuh"
 #include "cuda/fold/tile_output.cuh"
 #include "cuda/latent_mma/output.cuh"
@@ -62,7 +62,7 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
 
   const bool has_row = warp < kRows * kRowThreads / 32;
   const bool has_fp8 = kFp8Dims >= kValueDims || (kPacked && holds_fp8(warp));
-  const float scale = args.scale * (kBareFp8 ? load_scale(args.k_scales, 0) : 1) * kLog2e;
+  const Values values(warp);
   const int visible =
       kSparse ? 0
               : visible_keys(args, request, row_of(threadIdx.x / kRowThreads)) - keys.first_key(0);
@@ -78,11 +78,11 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
   for (int step = 0, slot = 0, previous = kStages - 1; step < steps; ++step) {
     Stage& stage = shared.ring.stages[slot];
     loader.advance(step, stage, shared.ring.stages[previous]);
-    scorer.score(stage, keys.is_fnuz(step), shared);
+    scorer.score(stage, keys.is_fnuz(step), keys.is_fp4(step), shared);
     __syncthreads();
     const bool folds = kFolds && ((step + 1u) % kTileSteps == 0 || step == steps - 1);
     if (has_row) {
-      softmax.weigh(shared, stage, scale, visible - step * kStep);
+      softmax.weigh(shared, stage, visible - step * kStep);
       if (folds) {
         const int r = threadIdx.x / kRowThreads;
         const float2 end = softmax.finish();
@@ -110,8 +110,13 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
       }
       output.clear(h);
     };
-    has_fp8 ? output.add_values<true>(shared, stage, warp, keys.is_fnuz(step), fold_half)
-            : output.add_values<false>(shared, stage, warp, false, fold_half);
+    if (keys.is_fp4(step)) {
+      output.add_values<Stored::kFp4>(shared, stage, values, false, fold_half);
+    } else if (has_fp8) {
+      output.add_values<Stored::kFp8>(shared, stage, values, keys.is_fnuz(step), fold_half);
+    } else {
+      output.add_values<Stored::kWide>(shared, stage, values, false, fold_half);
+    }
     previous = slot;
     slot = slot == kStages - 1 ? 0 : slot + 1;
   }

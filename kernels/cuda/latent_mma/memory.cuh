@@ -9,17 +9,19 @@ namespace latent_mma {
 
 static_assert(kRows * kQueryPitch <= sizeof Stage::records);
 
+using Weight = std::conditional_t<kRoundsLate, float, uint16_t>;
+
 struct StepMemory {
   union {
     Ring ring;
     float outputs[kRows * kOutputPitch];
   };
   float scores[kSlices][kRows * kScorePitch];
-  float weights[kRows * kWeightPitch];
+  alignas(16) Weight weights[kRows * kWeightPitch];
   float rescales[kRows];
-  float kept[kFolds ? kRows : 2], added[kFolds ? kRows : 2];    // OutputFold::Weights
-  float query_factors[kParts + kBareFp8 * kTailSlices][kRows];  // undo the scaling to float16
-  uint2 tail_queries[kSlices][kRowGroups][32];                  // no registers are left for them
+  float kept[kFolds ? kRows : 2], added[kFolds ? kRows : 2];  // OutputFold::Weights
+  alignas(16) float score_scales[kRows][kSlices];  // each undoes its slice's QueryFit too
+  uint2 tail_queries[kSlices][kRowGroups][32];     // no registers are left for them
   float2 maxima_and_sums[kRows];
   RowOutlet outlets[kRows];
   Walk<kSparse> walks[kWarps];

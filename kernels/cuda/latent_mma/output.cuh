@@ -5,28 +5,52 @@
 
 namespace latent_mma {
 
-// The weights of 16 keys, as the B operand.
-template <bool kScaled>
-DEVICE void load_weights(const StepMemory& shared, const Stage& stage, int part, int first_key,
-                         uint2 (&weights)[kRowGroups]) {
-  const auto pair_of = [&](int n, int key) {
-    const float* row = shared.weights + (8 * n + lane_id() / 4) * kWeightPitch;
-    float2 p = *reinterpret_cast<const float2*>(row + key);
-    if constexpr (kScaled) {
-      const float2 scales = *reinterpret_cast<const float2*>(stage.scales[part] + key);
-      p = {p.x * scales.x, p.y * scales.y};
+// A warp's part of a step's values, and their weights.
+class Values {
+ public:
+  using Weights = uint2[kStep / 16][kRowGroups];  // as the B operand
+
+  DEVICE explicit Values(unsigned part)
+      : values_(kept(values_in<kPitch>(0).along(row_offset(part * kPartDims)).bits)),
+        weights_(kept(kRoundsLate ? 4 * (lane_id() / 4 * kWeightPitch + lane_id() % 4 * 2)
+                                  : 2 * (lane_id() % 8 * kWeightPitch + lane_id() / 8 * 8))),
+        scales_(kept(kRoundsLate ? part * Scales::kPitch + lane_id() % 4 * 8
+                                 : part * Scales::kPairPitch + lane_id() % 4 * 16)) {}
+
+  DEVICE TileAddress<kPitch> in(const Stage& stage) const {
+    return {shared_address(stage.records) + values_};
+  }
+
+  // The part's j-th scale of the lane's four pairs of keys.
+  DEVICE uint4 scales(const Stage& stage, int j) const {
+    return at<uint4>(stage.scales.pairs[kParts * j], scales_);
+  }
+
+  DEVICE void load(const StepMemory& shared, const Stage& stage, Weights& weights) const {
+    UNROLL for (int n = 0; n < kRowGroups; ++n) {
+      const Weight& rows = shared.weights[8 * n * kWeightPitch];
+      const auto scaled_pair = [&](int key) {
+        const float2 p = at<float2>(rows, weights_ + 4 * key);
+        const float2 by = at<float2>(stage.scales.floats, scales_ + 4 * key);
+        return pack<kWide>(p.x * by.x, p.y * by.y);
+      };
+      const uint4 m = kRoundsLate
+                          ? uint4{scaled_pair(0), scaled_pair(8), scaled_pair(16), scaled_pair(24)}
+                          : load_matrices(shared_address(&rows) + weights_);
+      weights[0][n] = {m.x, m.y}, weights[1][n] = {m.z, m.w};
     }
-    return pack<kWide>(p.x, p.y);
-  };
-  const int key = first_key + lane_id() % 4 * 2;
-#pragma unroll
-  for (int n = 0; n < kRowGroups; ++n) weights[n] = {pair_of(n, key), pair_of(n, key + 8)};
-}
+  }
+
+ private:
+  unsigned values_, weights_, scales_;  // the lane's offsets
+};
 
 // The factors of the lane's two rows in row group n.
 DEVICE float2 own_factors(const float* of_rows, int n) {
   return *reinterpret_cast<const float2*>(of_rows + 8 * n + lane_id() % 4 * 2);
 }
+
+enum class Stored { kWide, kFp8, kFp4 };
 
 // A warp's part of the output.
 class Output {
@@ -42,27 +66,31 @@ class Output {
   }
 
   // Adds a step's values, and calls `done(h)` as soon as half h has them.
-  template <bool kFp8, class Done>
-  DEVICE void add_values(const StepMemory& shared, const Stage& stage, int part, bool fnuz,
+  template <Stored kStored, class Done>
+  DEVICE void add_values(const StepMemory& shared, const Stage& stage, const Values& own, bool fnuz,
                          Done done) {
-    const auto values =
-        values_in<kPitch>(shared_address(stage.records)).along(row_offset(part * kPartDims));
-    uint2 weights[kStep / 16][kRowGroups];
-#pragma unroll
-    for (int i = 0; i < kStep / 16; ++i)
-      load_weights<kFp8 && kPacked>(shared, stage, part, 16 * i, weights[i]);
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-#pragma unroll
-      for (int i = 0; i < kStep / 16; ++i) {
-        if constexpr (kBareFp8) {
-          halves_[h].add_fp8<kWide>(values.along(h * kHalfDims).down(16 * i), weights[i],
-                                    ValuesAsFloat16<Element::kE4m3fn>{});
-        } else if constexpr (kFp8) {
-          halves_[h].add_fp8<kWide>(values.along(h * kHalfDims).down(16 * i), weights[i],
-                                    ValuesAsBfloat16{fnuz});
+    Values::Weights plain, weights;
+    own.load(shared, stage, plain);
+    UNROLL for (int h = 0; h < 2; ++h) {
+      if (kStored != Stored::kFp8 || !kPacked || kRoundsLate) {
+        memcpy(weights, plain, sizeof plain);
+      } else if (h == 0 || kGroupDims == kHalfDims) {
+        scale(plain, own.scales(stage, h), weights);
+      }
+      UNROLL for (int i = 0; i < kStep / 16; ++i) {
+        const int bytes = h * kHalfDims * (kStored == Stored::kWide ? 2 : 1);
+        const auto values = own.in(stage).along(bytes).down(16 * i);
+        if constexpr (kStored == Stored::kWide) {
+          halves_[h].add<kWide>(values, weights[i]);
+        } else if constexpr (kBareFp8) {
+          halves_[h].add_fp8<kWide>(values, weights[i], ValuesAsFloat16<Element::kE4m3fn>{});
         } else {
-          halves_[h].add<kWide>(values.along(2 * h * kHalfDims).down(16 * i), weights[i]);
+          halves_[h].add_fp8<kWide>(values, weights[i], [&](uint32_t word, int matrix) {
+            if (kStored == Stored::kFp8)
+              return values_as_bfloat16(word, fnuz ? 0x7b007b00 : 0x7b807b80);
+            const uint4 by = own.scales(stage, 2 * h + matrix % 2);
+            return values_as_bfloat16(word, matrix < 2 ? (i ? by.z : by.x) : (i ? by.w : by.y));
+          });
         }
       }
       done(h);
@@ -92,6 +120,14 @@ class Output {
  private:
   static constexpr int kHalfDims = kPartDims / 2;
   using Half = OutputTile<kHalfDims, kRowGroups>;
+
+  DEVICE static void scale(const Values::Weights& from, uint4 by, Values::Weights& to) {
+    const auto times = multiply_pairs<kWide>;
+    UNROLL for (int n = 0; n < kRowGroups; ++n) {
+      to[0][n] = {times(from[0][n].x, by.x), times(from[0][n].y, by.y)};
+      to[1][n] = {times(from[1][n].x, by.z), times(from[1][n].y, by.w)};
+    }
+  }
 
   Half halves_[2];
 };

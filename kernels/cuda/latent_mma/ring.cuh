@@ -4,9 +4,7 @@
 // one turns that into its address, and eight neighbouring lanes copy its record as it is.
 #pragma once
 
-#include "cuda/latent_mma/config.cuh"
-#include "cuda/shared/latent_keys.cuh"
-#include "cuda/shared/tiles.cuh"
+#include "cuda/latent_mma/scales.cuh"
 
 namespace latent_mma {
 
@@ -20,9 +18,9 @@ struct alignas(16) KeyAddress {
 
 struct alignas(128) Stage {
   char records[kStep * kPitch];
-  KeyAddress next[kStep];                         // of the tile that the stage takes next
-  float biases[kStep];                            // 0, or -inf for a key that is absent
-  float scales[kPacked ? kParts : 1][kStep + 4];  // the padding spreads a key's over the banks
+  KeyAddress next[kStep];  // of the tile that the stage takes next
+  float biases[kStep];     // 0, or -inf for a key that is absent
+  Scales scales;
 };
 
 struct Ring {
@@ -33,7 +31,14 @@ struct Ring {
 class RingLoader {
  public:
   DEVICE RingLoader(const Args& args, const LatentKeys& keys, int steps, int warp, Ring& ring)
-      : args_(args), keys_(keys), steps_(steps), warp_(warp), ring_(ring) {}
+      : args_(args),
+        keys_(keys),
+        steps_(steps),
+        warp_(warp),
+        ring_(ring),
+        next_(kept(key() * sizeof(KeyAddress))),
+        chunk_(kept(key() * kPitch + 16 * part())),
+        scale_(key(), part()) {}
 
   // Starts the read that start() needs.
   DEVICE WideIndex look_up() const {
@@ -58,10 +63,8 @@ class RingLoader {
   // Waits for a step's tile, and asks for another in the stage of the step before.
   DEVICE void advance(int step, Stage& stage, Stage& previous) const {
     wait_for_copies<kStages - 2>();
-    if constexpr (kFormat == Format::kV4) {
-      float& scale = stage.scales[part()][key()];
-      scale = power_of_two(__float_as_uint(scale) >> part() % 4 * 8 & 0xff);
-    }
+    if constexpr (kPacked) scale_.unpack(stage.scales, part(), keys_.is_fp4(step));
+    if (keys_.is_fp4(step)) widen_codes(stage);
     __syncthreads();
     fill(step + kStages - 1, previous);
     commit_copies();
@@ -87,12 +90,14 @@ class RingLoader {
   }
 
   DEVICE void fill(int step, Stage& stage) const {
-    if (step < steps_) args_.flags& kUnaligned ? copy<true>(stage) : copy<false>(stage);
+    if (step >= steps_) return;
+    const bool fp4 = keys_.is_fp4(step);
+    args_.flags& kUnaligned ? copy<true>(stage, fp4) : copy<false>(stage, fp4);
   }
 
   template <bool kUnalignedCache>
-  DEVICE static void copy(Stage& stage) {
-    const KeyAddress source = stage.next[key()];
+  DEVICE void copy(Stage& stage, bool fp4) const {
+    const KeyAddress source = at<KeyAddress>(stage.next, next_);
     const bool present = source.record;
     const auto copy_bytes = [&](auto bytes, uint32_t to, const char* from) {
       if constexpr (kUnalignedCache) {
@@ -103,27 +108,51 @@ class RingLoader {
     };
     // TileAddress::of(), with the permutation last for the sake of copy_streaming().
     using Address = TileAddress<kPitch>;
-    const Address to = {(shared_address(stage.records) + key() * kPitch + 16 * part()) ^
-                        Address::permutation(key())};
+    const Address to = {(shared_address(stage.records) + chunk_) ^
+                        Address::permutation(next_ / sizeof(KeyAddress))};
     const char* from = opaque(source.record + 16 * part());
+    if (fp4) {
+      UNROLL for (int i = 0; i < 2; ++i) {
+        copy_bytes(Constant<16>{}, shared_address(stage.records) + widened_chunk(i),
+                   from + 16 * kParts * i);
+      }
+    } else {
 #pragma unroll(kUnalignedCache ? 1 : kPitch)
-    for (int byte = 0; byte < kRowBytes; byte += 16 * kParts) {
-      const bool is_wide = byte >= kWideOffset;
-      if (byte + 16 * part() < (kWideShift && !is_wide ? kWideOffset : kRowBytes))
-        copy_bytes(Constant<16>{}, to.along(byte).bits, from + byte - is_wide * kWideShift);
+      for (int byte = 0; byte < kRowBytes; byte += 16 * kParts) {
+        const bool is_wide = byte >= kWideOffset;
+        if (byte + 16 * part() < (kWideShift && !is_wide ? kWideOffset : kRowBytes))
+          copy_bytes(Constant<16>{}, to.along(byte).bits, from + byte - is_wide * kWideShift);
+      }
     }
     if constexpr (kPacked) {
-      constexpr int kPartsOfWord = kFormat == Format::kV4 ? 4 : 2;
-      copy_bytes(Constant<4>{}, shared_address(&stage.scales[part()][key()]),
-                 source.scales + part() / kPartsOfWord * 4);
+      copy_bytes(Constant<4>{}, scale_.landing(stage.scales),
+                 source.scales + ScaleSlot::source(part(), fp4));
     }
-    if (part() == 0) stage.biases[key()] = present ? 0 : -kInfinity;
+    if (part() == 0) at<float>(stage.biases, next_ / 4) = present ? 0 : -kInfinity;
+  }
+
+  // A thread's chunk `i` of 4-bit codes lands in the first of the two that it fills as fp8.
+  DEVICE static unsigned widened_chunk(int i) {
+    return TileAddress<kPitch>::of(0, key(), 2 * (part() + kParts * i)).bits;
+  }
+
+  DEVICE static void widen_codes(Stage& stage) {
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const uint4 codes = at<uint4>(stage.records, widened_chunk(i));
+      const auto store = [&](unsigned chunk, uint2 low, uint2 high) {
+        at<uint4>(stage.records, chunk) = {low.x, low.y, high.x, high.y};
+      };
+      store(widened_chunk(i), codes_as_e4m3fn(codes.x), codes_as_e4m3fn(codes.y));
+      store(widened_chunk(i) + 16, codes_as_e4m3fn(codes.z), codes_as_e4m3fn(codes.w));
+    }
   }
 
   const Args& args_;
   const LatentKeys& keys_;
   int steps_, warp_;
   Ring& ring_;
+  unsigned next_, chunk_;  // the thread's offsets within a stage's `next` and `records`
+  ScaleSlot scale_;
 };
 
 }  // namespace latent_mma

@@ -9,57 +9,58 @@ namespace latent_mma {
 class Scorer {
  public:
   DEVICE Scorer(const Args& args, unsigned warp, const char* queries, StepMemory& shared)
-      : slice_(warp % kSlices), first_key_(warp / kSlices * 16) {
-#pragma unroll
-    for (int n = 0; n < kRowGroups; ++n) {
+      : slice_(warp % kSlices) {
+    const unsigned first_key = warp / kSlices * 16, own_key = first_key + lane_id() / 4;
+    keys_ = kept(keys_in<kPitch>(first_key * kPitch).along(row_offset(slice_ * kSliceDims)).bits);
+    scales_ = kept(slice_ * kSliceParts * Scales::kPitch + 4 * own_key);
+    shares_ = kept(4 * ((slice_ * kRows + lane_id() % 4 * 2) * kScorePitch + own_key));
+    const float scale = args.scale * (kBareFp8 ? load_scale(args.k_scales, 0) : 1) * kLog2e;
+    UNROLL for (int n = 0; n < kRowGroups; ++n) {
       const char* row = queries + (8 * n + lane_id() / 4) * kQueryPitch;
-      const auto fit = [&](auto& tile, int part) {
-        const float factor = tile.rescale_to_float16(args);
-        if (first_key_ == 0 && lane_id() % 4 == 0)
-          shared.query_factors[part][8 * n + lane_id() / 4] = factor;
-      };
-      if (has_tail() && first_key_ == 0) {
-        QueryTile<kTailDims> tail;
-        tail.load(row, tail_dim(), kBareFp8);
-        if constexpr (kBareFp8) fit(tail, kParts + slice_);
-        UNROLL for (int i = 0; i < kTailSteps; ++i) {
-          shared.tail_queries[kTailSteps * slice_ + i][n][lane_id()] = tail.steps[i];
-        }
+      QueryTile<kTailDims> tail = {};
+      if (has_tail()) tail.load(row, tail_dim(), kBareFp8);
+      UNROLL for (int i = 0; i < kSliceParts; ++i) {
+        parts_[i][n].load(row, slice_ * kSliceDims + i * kPartDims, is_fp8(i));
       }
-#pragma unroll
-      for (int i = 0; i < kSliceParts; ++i) {
-        parts_[i][n].load(row, part(i) * kPartDims, is_fp8(i));
-        if (is_fp8(i)) fit(parts_[i][n], part(i));
+      const float undo = kFp8Dims ? fit(args, n, tail) : 1;
+      if (first_key) continue;
+      if (lane_id() % 4 == 0) shared.score_scales[8 * n + lane_id() / 4][slice_] = scale * undo;
+      if (!has_tail()) continue;
+      UNROLL for (int i = 0; i < kTailSteps; ++i) {
+        shared.tail_queries[kTailSteps * slice_ + i][n][lane_id()] = tail.steps[i];
       }
     }
   }
 
-  DEVICE void score(const Stage& stage, bool fnuz, StepMemory& shared) const {
-    const auto keys = keys_in<kPitch>(shared_address(stage.records) + first_key_ * kPitch);
+  DEVICE void score(const Stage& stage, bool fnuz, bool fp4, StepMemory& shared) const {
+    const TileAddress<kPitch> keys = {shared_address(stage.records) + keys_};
     Scores scores = {};
     if (has_tail()) {
       const auto queries = [&](int n, int i) {
         return shared.tail_queries[kTailSteps * slice_ + i][n][lane_id()];
       };
+      const TileAddress<kPitch> row = {keys.bits - row_offset(slice_ * kSliceDims)};
       constexpr Element kTail = kBareFp8 ? Element::kE4m3fn : kWide;
-      multiply_keys<kTail, kTailDims>(scores, keys.along(row_offset(tail_dim())), queries);
-      UNROLL for (int i = 0; kBareFp8 && i < 4 * kRowGroups; ++i) {
-        scores[i / 4][i % 4] *= query_factor(shared, kParts + slice_, i / 4, i % 4);
+      multiply_keys<kTail, kTailDims>(scores, row.along(row_offset(tail_dim())), queries);
+    }
+    if constexpr (kFormat == Format::kV41) {
+      if (fp4) add_fp8<Element::kE4m3fn, kFp4GroupDims>(scores, stage, keys);
+    }
+    if constexpr (kFp8Dims > 0) {
+      if (!fp4) {
+        kPacked&& fnuz ? add_fp8<Element::kE4m3fnuz, kGroupDims>(scores, stage, keys)
+                       : add_fp8<Element::kE4m3fn, kGroupDims>(scores, stage, keys);
       }
     }
-#pragma unroll
-    for (int i = 0; i < kSliceParts; ++i) {
-      if (!is_fp8(i)) {
-        multiply_keys<kWide>(scores, keys.along(row_offset(part(i) * kPartDims)), parts_[i]);
-      } else if (kPacked && fnuz) {
-        add_fp8<Element::kE4m3fnuz>(scores, shared, stage, keys, i);
-      } else {
-        add_fp8<Element::kE4m3fn>(scores, shared, stage, keys, i);
-      }
+    UNROLL for (int i = 0; i < kSliceParts; ++i) {
+      if (is_fp8(i)) continue;
+      const int offset =
+          kFp8Dims ? row_offset(kFp8Dims) - (kFp8Dims - kPartDims) : 2 * kPartDims * i;
+      multiply_keys<kWide, kPartDims>(scores, keys.along(offset),
+                                      [&](int n, int step) { return parts_[i][n].steps[step]; });
     }
-    float* shares = shared.scores[slice_] + lane_id() % 4 * 2 * kScorePitch + own_key();
-#pragma unroll
-    for (int i = 0; i < 4 * kRowGroups; ++i) {
+    float* shares = &at<float>(shared.scores, shares_);
+    UNROLL for (int i = 0; i < 4 * kRowGroups; ++i) {
       shares[(i / 4 * 8 + i % 2) * kScorePitch + i / 2 % 2 * 8] = scores[i / 4][i % 4];
     }
   }
@@ -67,42 +68,59 @@ class Scorer {
  private:
   using Scores = float[kRowGroups][4];
 
-  static constexpr int kTailSteps = kTailDims / 16;
-
-  // For entry c of row group n's scores.
-  DEVICE static float query_factor(const StepMemory& shared, int part, int n, int c) {
-    return shared.query_factors[part][8 * n + lane_id() % 4 * 2 + c % 2];
-  }
+  static constexpr int kTailSteps = kTailDims / 16, kPartSteps = kPartDims / 16;
 
   DEVICE bool has_tail() const {
     return kTailSlices == kSlices || (kTailSlices && slice_ < kTailSlices);
   }
-  DEVICE int part(int i) const { return slice_ * kSliceParts + i; }
   DEVICE int tail_dim() const { return kValueDims + slice_ * kTailDims; }
-  DEVICE int own_key() const { return first_key_ + lane_id() / 4; }
   // Only the very last part of "v4" differs from the rest.
   DEVICE bool is_fp8(int i) const {
     return kFp8Dims && (holds_fp8(kParts - kSliceParts + i) || slice_ < kSlices - 1);
   }
 
-  template <Element kFp8>
-  DEVICE void add_fp8(Scores& scores, const StepMemory& shared, const Stage& stage,
-                      TileAddress<kPitch> keys, int i) const {
+  // All the slice's dims of a row take one factor, so that their products can share one sum.
+  DEVICE float fit(const Args& args, int n, QueryTile<kTailDims>& tail) {
+    const QueryFit own(args, parts_[0][n].magnitudes(parts_[1][n].magnitudes(tail.magnitudes())));
+    tail.rescale<kWide>(args, own);
+    UNROLL for (int i = 0; i < kSliceParts; ++i) {
+      is_fp8(i) ? parts_[i][n].rescale<Element::kFloat16>(args, own)
+                : parts_[i][n].rescale<kWide>(args, own);
+    }
+    return own.inverse();
+  }
+
+  // The slice's fp8 dims, of which each kDims have a scale, unless that is 0.
+  template <Element kFp8, int kDims>
+  DEVICE void add_fp8(Scores& scores, const Stage& stage, TileAddress<kPitch> keys) const {
     Scores raw = {};
-    multiply_keys<kFp8>(raw, keys.along(part(i) * kPartDims), parts_[i]);
-#pragma unroll
-    for (int c = 0; c < 4; ++c) {
-      const float scale = kPacked ? stage.scales[part(i)][own_key() + c / 2 * 8] : 1;
-#pragma unroll
-      for (int n = 0; n < kRowGroups; ++n) {
-        const float factor = query_factor(shared, part(i), n, c);
-        scores[n][c] = kPacked ? fmaf(raw[n][c] * factor, scale, scores[n][c])
-                               : fmaf(raw[n][c], factor, scores[n][c]);
+    uint4 m;
+    UNROLL for (int step = 0; step < kSliceDims / 16; ++step) {
+      const int i = step / kPartSteps, dims = 16 * (step + 1);
+      if (!is_fp8(i)) break;
+      if (step % 2 == 0) m = load_matrices(keys.along(16 * step).bits);
+      const uint32_t upper = step % 2 ? m.z : m.x, lower = step % 2 ? m.w : m.y;
+      const uint4 tile = {widen_to_float16<kFp8, false>(upper),
+                          widen_to_float16<kFp8, false>(lower), widen_to_float16<kFp8, true>(upper),
+                          widen_to_float16<kFp8, true>(lower)};
+      UNROLL for (int n = 0; n < kRowGroups; ++n) {
+        mma<Element::kFloat16>(kDims ? raw[n] : scores[n], tile,
+                               parts_[i][n].steps[step % kPartSteps]);
+      }
+      if constexpr (kDims > 0) {
+        if (dims % kDims) continue;
+        const int row = (dims - 1) % kPartDims / kDims * kParts + i;
+        const float* scales = &at<float>(stage.scales.floats[row], scales_);
+        UNROLL for (int c = 0; c < 4 * kRowGroups; ++c) {
+          float& own = raw[c / 4][c % 4];
+          scores[c / 4][c % 4] = fmaf(own, scales[c / 2 % 2 * 8], scores[c / 4][c % 4]), own = 0;
+        }
       }
     }
   }
 
-  unsigned slice_, first_key_;
+  unsigned slice_;
+  unsigned keys_, scales_, shares_;  // the lane's offsets within `records`, `floats` and `scores`
   QueryTile<kPartDims> parts_[kSliceParts][kRowGroups];
 };
 
@@ -111,12 +129,13 @@ struct Softmax {
   float running_max = kLowest, sum = 0;
 
   // The row sees the tile's first `visible` keys.
-  DEVICE void weigh(StepMemory& shared, const Stage& stage, float scale, int visible) {
+  DEVICE void weigh(StepMemory& shared, const Stage& stage, int visible) {
     const int r = threadIdx.x / kRowThreads, first = threadIdx.x % kRowThreads * 4;
     float4 total = *reinterpret_cast<const float4*>(stage.biases + first);
-#pragma unroll
-    for (const auto& shares : shared.scores) {
-      add_scaled(total, *reinterpret_cast<const float4*>(shares + r * kScorePitch + first), scale);
+    const float4 own = *reinterpret_cast<const float4*>(shared.score_scales[r]);
+    const float scales[kSlices] = {own.x, own.y, own.z, own.w};
+    UNROLL for (int i = 0; i < kSlices; ++i) {
+      add_scaled(total, at<float4>(shared.scores[i], 4 * (r * kScorePitch + first)), scales[i]);
     }
     float s[4] = {total.x, total.y, total.z, total.w}, new_max = running_max;
 #pragma unroll
@@ -133,8 +152,12 @@ struct Softmax {
 #pragma unroll
     for (float& score : s) score = weight_of(score, running_max);
     sum = fmaf(sum, rescale, (s[0] + s[1]) + (s[2] + s[3]));
-    *reinterpret_cast<float4*>(shared.weights + r * kWeightPitch + first) = {s[0], s[1], s[2],
-                                                                             s[3]};
+    Weight* weights = shared.weights + r * kWeightPitch + first;
+    if constexpr (kRoundsLate) {
+      *reinterpret_cast<float4*>(weights) = {s[0], s[1], s[2], s[3]};
+    } else {
+      *reinterpret_cast<uint2*>(weights) = {pack<kWide>(s[0], s[1]), pack<kWide>(s[2], s[3])};
+    }
     if (first == 0) shared.rescales[r] = rescale;
   }
 

@@ -16,7 +16,9 @@ static_assert(kTileSteps == 1 || (kFolds && !kSparse));
 
 // A token's record: kFp8Dims bytes, then for "v32" four multipliers, then the 16-bit dims.
 constexpr int kFp8Dims = kBareFp8 ? kKeyDims : kRecordOf<kFormat>.coded_dims;
-constexpr int kWideOffset = kBareFp8 ? kKeyDims : kRecordOf<kFormat>.tail_offset;
+// That of "v41" counts as ending before its scales.
+constexpr int kWideOffset =
+    kBareFp8 || kFormat == Format::kV41 ? kKeyDims : kRecordOf<kFormat>.tail_offset;
 constexpr int kRecordBytes = kWideOffset + 2 * (kKeyDims - kFp8Dims);
 constexpr int kStrideBytes = kFp8Dims ? 1 : 2;  // of one element of the cache's tensor
 constexpr int kV4ScaleBytes = kRecordOf<Format::kV4>.scale_bytes;

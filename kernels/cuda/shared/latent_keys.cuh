@@ -11,8 +11,10 @@ DEVICE int steps_of(const Request& request, const Split& split) {
              ceil_div(request.end, kStep) - split.first_tile * kTileSteps);
 }
 
-// The factor of a "v4" exponent byte. Byte 0, which would be 2^-127, gives 0.
-DEVICE float power_of_two(uint32_t exponent) { return __uint_as_float(exponent << 23); }
+// The factor of an exponent byte. That of byte 0 is subnormal.
+DEVICE float power_of_two(uint32_t exponent) {
+  return __uint_as_float(max(exponent << 23, 1u << 22));
+}
 
 // A dense cache is read once. Its keys leave L2 first, so that partial results stay for the merge
 // and are never written to memory. Listed keys are often another row's too.
@@ -44,6 +46,11 @@ class LatentKeys {
   DEVICE bool in_extra(int step) const { return kSparse && step >= split_.main_tiles; }
   DEVICE bool is_fnuz(int step) const {
     return in_extra(step) ? args_.flags & kExtraFnuz : args_.flags & kMainFnuz;
+  }
+
+  // The kernels of "v41" read "v41_fp4" too, since a call may have one of each.
+  DEVICE bool is_fp4(int step) const {
+    return kFormat == Format::kV41 && args_.flags & (in_extra(step) ? kExtraFp4 : kMainFp4);
   }
 
   DEVICE int first_key(int step) const {
@@ -103,7 +110,7 @@ class LatentKeys {
     }
     const char* record =
         base + within * (extra ? a.extra_token_stride : a.k_token_stride) * kStrideBytes;
-    return {{record, present}, record + kFp8Dims};
+    return {{record, present}, record + (is_fp4(step) ? kFp8Dims / 2 : kFp8Dims)};
   }
 
  private:

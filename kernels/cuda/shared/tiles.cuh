@@ -122,6 +122,23 @@ DEVICE void copy_rows(uint32_t tile, Source own, bool unaligned) {
   }
 }
 
+// fp8 keys widen to float16, whose range is too narrow for a bfloat16 query. This is the power of
+// two that makes a row fit.
+struct QueryFit {
+  int shift = 0;
+
+  // `magnitudes` has two of the row's largest, in each of the four lanes that hold it.
+  DEVICE QueryFit(const Args& args, uint32_t magnitudes) {
+    uint32_t largest = max(magnitudes >> 16, magnitudes & 0xffff);
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+    if (args.flags & kQBfloat16) shift = min(127 + 14 - static_cast<int>(largest >> 7), 100);
+  }
+
+  DEVICE float factor() const { return __int_as_float((127 + shift) << 23); }
+  DEVICE float inverse() const { return __int_as_float((127 - shift) << 23); }
+};
+
 // kDims of eight query rows, as the B operand. `row` is that of lane / 4.
 template <int kDims>
 struct QueryTile {
@@ -137,27 +154,28 @@ struct QueryTile {
     }
   }
 
-  // fp8 keys widen to float16, whose range is too narrow for a bfloat16 query. This scales each
-  // row by a power of two that makes it fit, and returns the factor that undoes it.
-  DEVICE float rescale_to_float16(const Args& args) {
-    uint32_t magnitudes = 0;
-#pragma unroll
-    for (const uint2& step : steps) {
-      magnitudes = __vimax3_u16x2(magnitudes, step.x & 0x7fff7fff, step.y & 0x7fff7fff);
+  DEVICE uint32_t magnitudes(uint32_t earlier = 0) const {
+    UNROLL for (const uint2& step : steps) {
+      earlier = __vimax3_u16x2(earlier, step.x & 0x7fff7fff, step.y & 0x7fff7fff);
     }
-    uint32_t largest = max(magnitudes >> 16, magnitudes & 0xffff);
-    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
-    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
-    if (!(args.flags & kQBfloat16)) return 1;
-    const int shift = min(127 + 14 - static_cast<int>(largest >> 7), 100);
-    const float factor = __int_as_float((127 + shift) << 23);
+    return earlier;
+  }
+
+  template <Element kType>
+  DEVICE void rescale(const Args& args, QueryFit fit) {
+    if (!(args.flags & kQBfloat16)) return;
     const auto convert = [=](uint32_t& pair) {
-      pair = pack<Element::kFloat16>(__uint_as_float(pair << 16) * factor,
-                                     __uint_as_float(pair & 0xffff0000) * factor);
+      pair = pack<kType>(__uint_as_float(pair << 16) * fit.factor(),
+                         __uint_as_float(pair & 0xffff0000) * fit.factor());
     };
-#pragma unroll
-    for (uint2& step : steps) convert(step.x), convert(step.y);
-    return __int_as_float((127 - shift) << 23);
+    UNROLL for (uint2& step : steps) convert(step.x), convert(step.y);
+  }
+
+  // Returns the factor that undoes it.
+  DEVICE float rescale_to_float16(const Args& args) {
+    const QueryFit fit(args, magnitudes());
+    rescale<Element::kFloat16>(args, fit);
+    return fit.inverse();
   }
 };
 
@@ -205,17 +223,11 @@ DEVICE void multiply_keys(float (&scores)[kRowGroups][4], auto keys, Queries que
   if constexpr (kPlaced<kType>) scale_scores(kShortfall<kType>);
 }
 
-template <Element kType, int kDims, int kRowGroups>
-DEVICE void multiply_keys(float (&scores)[kRowGroups][4], auto keys,
-                          const QueryTile<kDims> (&queries)[kRowGroups]) {
-  multiply_keys<kType, kDims>(scores, keys, [&](int n, int i) { return queries[n].steps[i]; });
-}
-
 // Widens transposed fp8 values. A word holds dims (2g, 2g + 1) of key 2t, then of key 2t + 1;
 // the result is the two keys of dim 2g, and those of dim 2g + 1.
 template <Element kType>
 struct ValuesAsFloat16 {
-  DEVICE uint2 operator()(uint32_t word) const {
+  DEVICE uint2 operator()(uint32_t word, int = 0) const {
     word = permute_bytes(word, 0x3120);
     return {widen_to_float16<kType, false>(word), widen_to_float16<kType, true>(word)};
   }
@@ -224,23 +236,19 @@ struct ValuesAsFloat16 {
 // The same over kShortfall.
 template <Element kType>
 struct ShortValues {
-  DEVICE uint2 operator()(uint32_t word) const {
+  DEVICE uint2 operator()(uint32_t word, int = 0) const {
     if constexpr (kPlaced<kType>)
       return {place_e4m3fn(word & 0x00ff00ff), place_e4m3fn(permute_bytes(word, 0x4341))};
     return ValuesAsFloat16<kType>{}(word);
   }
 };
 
-// For values that are keys too: a NaN that this loses has already spoilt the score.
-struct ValuesAsBfloat16 {
-  bool fnuz;
-
-  DEVICE uint2 operator()(uint32_t word) const {
-    const uint32_t factor = fnuz ? 0x7b007b00 : 0x7b807b80;
-    return {multiply_pairs<Element::kBfloat16>(e4m3_bits_as_bfloat16<0, 2>(word), factor),
-            multiply_pairs<Element::kBfloat16>(e4m3_bits_as_bfloat16<1, 3>(word), factor)};
-  }
-};
+// For values that are keys too: a NaN that this loses has already spoilt the score. `factors` are
+// those of the two keys, and make up for what e4m3_bits_as_bfloat16() falls short by.
+DEVICE uint2 values_as_bfloat16(uint32_t word, uint32_t factors) {
+  return {multiply_pairs<Element::kBfloat16>(e4m3_bits_as_bfloat16<0, 2>(word), factors),
+          multiply_pairs<Element::kBfloat16>(e4m3_bits_as_bfloat16<1, 3>(word), factors)};
+}
 
 // kDims of the unnormalised output of kRowGroups * 8 rows.
 template <int kDims, int kRowGroups>
@@ -264,12 +272,14 @@ struct OutputTile {
     }
   }
 
+  // Of `widen(word, i)`'s matrices, the odd have the later 16 dims, and the last two the later
+  // keys.
   template <Element kType, class Widen>
   DEVICE void add_fp8(auto values, const uint2 (&weights)[kRowGroups], Widen widen) {
 #pragma unroll
     for (int i = 0; i < kDims / 32; ++i) {
       const uint4 m = load_matrices_transposed(values.along(32 * i).bits);
-      const uint2 x = widen(m.x), y = widen(m.y), z = widen(m.z), w = widen(m.w);
+      const uint2 x = widen(m.x, 0), y = widen(m.y, 1), z = widen(m.z, 2), w = widen(m.w, 3);
       multiply<kType>(2 * i, {x.x, x.y, z.x, z.y}, weights);
       multiply<kType>(2 * i + 1, {y.x, y.y, w.x, w.y}, weights);
     }

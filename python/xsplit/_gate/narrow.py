@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._eager.latents import SparseKV
+from .._spec.cache_formats import MIXABLE
 from .._spec.formats import FP8_DTYPES, LATENT_FP8, LATENT_KEY_DIM, NVFP4_DTYPES, dtype_name
 from .compare import assert_value, require
 from .inputs import Call, Dense, Mla, Nvfp4, Sparse, Spec
@@ -27,7 +28,7 @@ Named = Iterator[tuple[str, Spec]]
 
 def _has_cuda_kernel(spec: Spec) -> bool:
     if isinstance(spec, Sparse):
-        return False
+        return spec.format in MIXABLE
     if isinstance(spec, Mla):
         return (spec.kv_dtype, spec.dim) == (_E4M3FN, LATENT_KEY_DIM)
     return not isinstance(spec, Nvfp4) or spec.dim in (128, 256)

@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...cache_formats import E4M3FN
+from ...cache_formats import E4M3FN, FORMATS, MIXABLE, V41
 from ...targets import Target
 from ..features import features_for
-from ..native_keys import FORMATS, HALVES, LATENT_KEYS
+from ..native_keys import HALVES, LATENT_KEYS
 from ..variant import Folding, KernelKey, Pace, Variant
 from .occupancy import blocks_per_sm
 
 LATENT_MERGE = "latent_merge"
 # Queries of either dtype become float16, as the cache does.
 _FP8_KEY = KernelKey("mla_decode", "float16", E4M3FN.name, 576, 512)
+_V41_KEY = KernelKey("sparse_decode", "bfloat16", V41.name, 512, 512)
 _TILE_OUTPUT_BYTES, _TILE_WEIGHTS_BYTES = 2080, 9216  # the kernels assert these sizes
 _KEYS_OF_A_SPREAD_ROW = 10  # that take as long as writing one row of a tile's output and reading it
 # What finishing a tile's weights takes, in tiles, by whether the cache is packed.
@@ -37,10 +38,16 @@ def _pace(target: Target, key: KernelKey, rows: int) -> Pace | None:
     return Pace(*_TIMES[rows, key.cache not in HALVES]) if target.has_wgmma else None
 
 
+def _served_with(key: KernelKey) -> tuple[KernelKey, ...]:
+    if key == _FP8_KEY:
+        return tuple(key._replace(dtype=dtype) for dtype in HALVES)
+    return tuple(key._replace(cache=cache) for cache in MIXABLE) if key == _V41_KEY else (key,)
+
+
 def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
     family, bare_fp8 = _family(key), key.cache == E4M3FN.name
     defines: dict[str, int | str] = {
-        "FORMAT": FORMATS.get(key.cache, "kPlain"),
+        "FORMAT": FORMATS[key.cache].symbol,
         "WIDE": HALVES[key.dtype],
         "BARE_FP8": int(bare_fp8),
         "SPARSE": int(key.operator == "sparse_decode"),
@@ -49,7 +56,7 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
     # Widening fp8 needs two blocks' warps. Otherwise one block leaves half as much to merge.
     packed, dense = key.cache not in HALVES, key.operator == "mla_decode"
     stages = 3 if not packed and blocks_per_sm(target) == 2 else 2
-    tall = target.has_wgmma and not bare_fp8
+    tall = target.has_wgmma and key in LATENT_KEYS
     for rows in (8, 16):
         yield Variant(
             f"{family}_r{rows}",
@@ -58,7 +65,7 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
             threads=256,
             blocks_per_sm=blocks_per_sm(target) if packed else 1,
             defines=defines | {"STAGES": stages, "STEP": 32},
-            serves=tuple(key._replace(dtype=d) for d in HALVES) if bare_fp8 else (key,),
+            serves=_served_with(key),
             features=features_for(key),
             rows=rows,
             tile=32,
@@ -124,7 +131,7 @@ def variants(target: Target) -> Iterator[Variant]:
     yield from finishers.values()
     # Its rows are heads. It has the constants of the merge, whose arithmetic it shares.
     yield Variant(LATENT_MERGE, "cuda", "latent_merge/kernel.cu", 128, 5, {"GUESSES": 0}, rows=4)
-    for key in (*LATENT_KEYS, _FP8_KEY):
+    for key in (*LATENT_KEYS, _FP8_KEY, _V41_KEY):
         for kernel in _latent_kernels(target, key):
             yield kernel
             if kernel.source == "latent_mma/kernel.cu":
@@ -144,5 +151,9 @@ def variants(target: Target) -> Iterator[Variant]:
                 )
                 yield finisher
                 yield _folding(
-                    kernel, finisher, _TILE_WEIGHTS_BYTES, _WEIGHTS_COST[key.cache in FORMATS], 64
+                    kernel,
+                    finisher,
+                    _TILE_WEIGHTS_BYTES,
+                    _WEIGHTS_COST[key.cache not in HALVES],
+                    64,
                 )
