@@ -138,16 +138,23 @@ class Schedule {
     passes = cuts_queries(args) ? warp_sum(passes) : u32(args.batch);
     longest = warp_max(longest);
     const bool uneven = cuts_queries(args) || total_ != passes * longest;
-    teams_ = live_teams(args, min(allotted, u32(uneven ? args.teams : args.even_teams)), passes);
-    if (!cuts_queries(args) && allotted >= u32(args.teams) && stay_whole(args, longest))
+    u32 most = uneven ? args.teams : args.even_teams;
+    if (allotted < most) most = uneven ? allotted : evened(args, allotted);
+    teams_ = live_teams(args, most, passes);
+    // Dealt requests would share slots, and a private part needs one even when it is whole.
+    if (!cuts_queries(args) && !has_groups(args) && stay_whole(args, longest))
       return deal_requests(args);
     if (block_y() >= teams_) return;
-    if (uneven && !spreads(args) && total_ >= kGapsInAShare * kGap * teams_)
-      gap_ = kGap, total_ += kGap * passes;
+    if (uneven && !spreads(args)) gap_ = kGap, total_ += kGap * passes;
     // Odd lanes take the share's end, so that the two divisions cost the time of one.
     const u64 border = share_begin(block_y() + lane_id() % 2), begin = from_lane(border, 0);
     share_ = from_lane(border, 1) - begin;
     find_request(args, begin, first.with_gaps(gap_), load_of);
+  }
+
+  DEVICE static u32 evened(const Args& args, u32 teams) {
+    const u32 multiple = divide_small(teams, args.batch) * args.batch;
+    return kEvenedShare * (teams - multiple) <= teams ? multiple : teams;
   }
 
   DEVICE bool stay_whole(const Args& args, u64 longest) const {

@@ -41,6 +41,11 @@ DEVICE void prefetch_tables(const Args& args) {
   if (own >= kMostLines) return;
   if (takes_groups(args) && own * kLineEntries < Prefixes(args).words_before_members())
     prefetch_to_l2(args.prefixes + own * kLineEntries * 4);
+  // For the private kernel, which starts later.
+  if (takes_groups(args) && own * kLineEntries < args.batch) {
+    prefetch_to_l2(args.seq_lens + own * kLineEntries * 4);
+    if (args.cu_seqlens_q) prefetch_to_l2(args.cu_seqlens_q + own * kLineEntries * 4);
+  }
   if (args.page_indptr) {
     if (own * kLineEntries < args.batch) prefetch_to_l2(args.page_indptr + own * kLineEntries * 4);
     return;

@@ -23,12 +23,16 @@ DEVICE u32 allotted_teams(const Args& args) {
   if (!has_groups(args)) return takes_groups(args) ? 0 : kAllTeams;
   if (!args.group_room) return kAllTeams;
   const Prefixes found(args);
-  const u32 passes = found.work(kHeaderAttended) / args.group_split_slots;
-  const u32 grains = max(found.work(kHeaderShared), passes) + kRestartGrains * found.groups();
-  const u64 shared = u64{grains} * args.group_pace + args.group_start;
-  const u64 all = shared + kPaceUnit * (found.work(kHeaderPrivate) + kRestartGrains * args.batch);
-  const int wanted = divide(shared * args.group_teams + all / 2, all);
-  const int teams = max(1, min(wanted, args.group_teams - 1));
+  const u32 shared = found.work(kHeaderShared);
+  const u32 in_passes = found.work(kHeaderAttended) / args.group_split_slots;
+  const u32 grains = max(2 * shared / 3, in_passes) + kRestartGrains * found.groups();
+  const u64 own = u64{grains} * args.group_pace + args.group_start;
+  const u64 all = own + kPaceUnit * (found.work(kHeaderPrivate) + kRestartGrains * args.batch);
+  const u64 passes = u64(found.groups()) * max(1, ceil_div(in_passes, max(1u, shared)));
+  const u64 scaled = own * args.group_teams;
+  const u32 step = 2 * passes <= args.group_teams && passes * all <= scaled ? passes : 1;
+  const int nearest = divide(divide(scaled, step) + all / 2, all) * step;
+  const int teams = max(1, nearest - int(step) * (nearest >= args.group_teams));
   if (takes_groups(args)) return teams;
   return max(1, divide_small(max(args.room - teams * args.group_room, 0), gridDim.x));
 }

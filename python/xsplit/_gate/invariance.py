@@ -122,7 +122,7 @@ def drafts_equal_steps(spec: Dense, subject: Subject) -> float:
 def _long_query_cases() -> Cases:
     requests = {
         "g4": Dense((1100,)),
-        "fp8-g6": Dense((1100,), 6, 1, 64, kv_dtype=_FP8, sinks=True, window=900),
+        "fp8-g6": Dense((1300,), 6, 1, 64, kv_dtype=_FP8, sinks=True, window=1100),
         "h16": Mla((4500,)),
     }
     lengths = {"pin": (1, 4, 8, 16, 100), "per_token": (1, 16)}

@@ -158,9 +158,8 @@ def _stale(kind: type[Dense], subject: Subject) -> float:
 def _one_graph(kind: type[Dense], subject: Subject) -> float:
     """Requests join, leave and fork between replays of one graph, which also holds the search."""
     requests, longest, draw = 24, 6000, random.Random(0)
-    call = kind((longest,) * requests, q_len=(2,) * requests, table_keys=TABLE_KEYS).build(
-        subject.device
-    )
+    spec = kind((longest,) * requests, q_heads=4, q_len=(2,) * requests, table_keys=TABLE_KEYS)
+    call = spec.build(subject.device)
     problem, given = call.checked()
     table, own_pages = call["block_table"], call["block_table"].clone()
     page = given.k.size(1)
@@ -206,8 +205,13 @@ def cases() -> Cases:
             forests.append(
                 (f"tree-{seed}", Forest.drawn(spec, seed, 12 + 11 * seed, 900).shuffled(), True)
             )
-        many = Forest.nested(kind((), q_heads=4), (11, 256), (100, 3)).shuffled()
-        for name, forest, shares in (*forests, ("more-requests-than-are-searched", many, True)):
+        for name, levels in (
+            ("more-requests-than-are-searched", ((11, 256), (100, 3))),
+            # Without groups such short requests would stay whole, several to a team.
+            ("more-requests-than-teams", ((1, 128), (300, 5))),
+        ):
+            forests.append((name, Forest.nested(kind((), q_heads=4), *levels).shuffled(), True))
+        for name, forest, shares in forests:
             yield Case(
                 f"{start}/{name}", partial(_against_reference, forest, shares), forest.spec.size
             )

@@ -11,7 +11,7 @@ from .folding import spread_limit
 from .kernels import Kernel, resident_teams, row_tiles
 from .latent_rules import halving_pays
 from .layout import Layout, Route
-from .merge import MOST_SPLITS_AT_ONCE, invariant_merge_ways, merge_ways
+from .merge import MOST_SPLITS_AT_ONCE, invariant_merge_ways, merge_ways, uneven_merge_ways
 from .rules import UNSPLIT, Balanced, Schedule, ceil_div
 from .schedule import Extent, live_teams, most_chunks, most_tiles
 from .scratch import Scratch, most_slots
@@ -174,6 +174,9 @@ def lay_out(
     elif isinstance(schedule, Balanced):
         token_slots, split_slots = 1, tallest.team_tokens
         ways = merge_ways(shape, tokens, splits, costs)
+        # Large latent batches have a merge of their own, which divides a long request's splits.
+        if shape.operator == "decode" and not problem.lengths_known:
+            ways = max(ways, uneven_merge_ways(splits))
     else:
         token_slots, split_slots = splits, 1
         ways = invariant_merge_ways(shape, schedule.max_chunks, costs)

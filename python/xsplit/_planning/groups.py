@@ -26,16 +26,21 @@ from .scratch import Scratch, most_slots
 # With these a key's score or visibility depends on the query's position, which a group has not.
 _BY_POSITION = frozenset({"window", "seq_starts", "draft_mask", "rel_bias", "alibi_slopes"})
 
-
-# An SM's time for a group's keys, over that for as many private keys of a 16-bit cache.
-_PACE = {"decode": 1.35, "mla_decode": 0.75}
+# An SM's time for a full pass of a group's keys, over that for as many private keys. By operator,
+# and by whether the cache is narrower than 16 bits. Fitted on an H100.
+_PACE = {
+    ("decode", False): 1.7,
+    ("decode", True): 2.3,
+    ("mla_decode", False): 0.7,
+    ("mla_decode", True): 1.4,
+}
 _START_BYTES = 10 << 20  # of private keys, that stand for the slower start of a tall kernel
 
 
 def _beside(groups: Groups, private: Kernel, shape: Shape) -> Groups:
     kernel = groups.route.kernel
     blocks = shape.kv_heads * groups.route.row_tiles
-    pace = _PACE[shape.operator] * 16 / FORMATS[shape.cache].element.bits
+    pace = _PACE[shape.operator, FORMATS[shape.cache].element.bits < 16]
     return groups._replace(
         room=private.blocks,
         team_room=ceil_div(blocks * private.blocks_per_sm, kernel.blocks_per_sm),
@@ -119,18 +124,25 @@ def allot(layout: Layout, sharing: Sharing) -> tuple[Route, Route]:
     """The routes of the groups and of the private parts, with the teams that each gets."""
     assert layout.groups
     (route, _, room, team_room, pace, start), private = layout.groups, layout.tallest
+    private = private._replace(split_tiles=0)
     if not team_room:
         return route, private
-    shared, attended, others = sharing.work
-    grains = max(shared, attended // route.pass_tokens) + spec.RESTART_GRAINS * len(sharing.groups)
-    own = grains * pace + start
-    total = own + spec.PACE_UNIT * (others + spec.RESTART_GRAINS * len(sharing.private_from))
-    teams = max(1, min((own * route.teams + total // 2) // total, route.teams - 1))
+    (shared, attended, others), batch = sharing.work, len(sharing.private_from)
+    groups, in_passes = len(sharing.groups), attended // route.pass_tokens
+    # A pass of few rows is bound by memory, and takes two thirds of a full one's time.
+    own = (max(2 * shared // 3, in_passes) + spec.RESTART_GRAINS * groups) * pace + start
+    total = own + spec.PACE_UNIT * (others + spec.RESTART_GRAINS * batch)
+    # With as many teams for each pass, none restarts, and a group's passes meet their keys in L2.
+    passes = groups * max(1, ceil_div(in_passes, max(1, shared)))
+    step = passes if 2 * passes <= route.teams and passes * total <= own * route.teams else 1
+    nearest = (own * route.teams // step + total // 2) // total * step
+    teams = max(1, nearest - step * (nearest >= route.teams))
     left = max(1, (room - teams * team_room) // layout.grid(private)[0])
     if left < private.teams and not layout.deals(private):
-        private = private._replace(
-            teams=left, even_teams=min(left, private.even_teams), split_tiles=0
-        )
+        even = private.even_teams or private.teams
+        if left < even:
+            even = left - left % batch * (spec.EVENED_SHARE * (left % batch) <= left)
+        private = private._replace(teams=left, even_teams=even)
     return route._replace(teams=teams), private
 
 

@@ -22,6 +22,7 @@ from .schedule import most_tiles
 # Fitted with the paces, on an H200.
 _BYTES_PER_US = 3.9e6
 _WRITE_US = 0.037  # for a block to write one row
+_WRITTEN_ROWS_PER_US = 1560  # of partial results, where all blocks end together
 _MERGE_US = 2.6
 # For each row of a partial result. A merge finds those of evenly cut requests sooner.
 _MERGE_ROW_US, _EVEN_MERGE_ROW_US = 0.00075, 0.0005
@@ -66,15 +67,17 @@ class _Work(NamedTuple):
             on_sm = per_sm  # blocks that launch behind a merge go wherever they fit
         turns = on_sm * _SHARED_SM_PACE if on_sm > 1 and per_sm > 1 else on_sm
         if teams:
-            restarts = (passes - 1) // teams
+            restarts, crowding = (passes - 1) // teams, 0.0
             if line != passes * tiles or (tiles > 1 and teams % passes and passes % teams):
                 restarts += 1  # shares begin within requests
                 row_us = _MERGE_ROW_US * (teams + min(teams, passes))
             else:
                 row_us = _EVEN_MERGE_ROW_US * teams * (teams > passes)
+                crowding = max(0, teams * across * rows / _WRITTEN_ROWS_PER_US - write)
+                crowding *= teams > passes
             busy = ceil_div(line, teams) * tile_us + restarts * (restart_us + write)
             busy = turns * (busy + write)
-            merge = _MERGE_US + row_us * across * rows
+            merge = _MERGE_US + row_us * across * rows + crowding
         else:
             mean = turns * (line / passes * tile_us + write) + (on_sm - 1) // per_sm * restart_us
             busy = max(mean, tiles * tile_us + write)
@@ -86,6 +89,8 @@ def _team_counts(work: _Work, resident: int, known: bool, costs: Costs) -> list[
     passes = work.passes
     most = min(resident, passes * work.tiles, passes * MOST_SPLITS_AT_ONCE)
     counts = {even_teams(most, passes, costs), most // passes * passes}
+    if most // passes == 3:
+        counts.add(2 * passes)  # half of three would be no split
     counts |= {even_teams(max(1, most // 2 // passes * passes), passes, costs), most * known}
     split = sorted(counts - {0, 1})
     one_long = work.tiles + passes - 1

@@ -18,6 +18,7 @@ _COLUMN_DIMS = 4  # a native merge thread holds this many dims of one head
 _SPLITS_IN_FLIGHT = 8  # of one such thread
 _MAX_WAYS = 32
 MOST_SPLITS_AT_ONCE = _MAX_WAYS * _SPLITS_IN_FLIGHT
+_MOST_TRIPS = 5  # to memory, one after another, for a request that fills all teams
 _TYPICAL_TOKENS = 16  # stands in for the batch where that must not affect the merge
 
 
@@ -27,6 +28,11 @@ def merge_ways(shape: Shape, tokens: int, splits: int, costs: Costs) -> int:
     wanted = 1 << (ceil_div(splits, _SPLITS_IN_FLIGHT) - 1).bit_length()
     affordable = 1 << max(0, (costs.merge_threads // columns).bit_length() - 1)
     return min(_MAX_WAYS, wanted, affordable)
+
+
+def uneven_merge_ways(splits: int) -> int:
+    """The fewest for a batch in which one request may have nearly all the `splits`."""
+    return min(_MAX_WAYS, 1 << (ceil_div(splits, _MOST_TRIPS * _SPLITS_IN_FLIGHT) - 1).bit_length())
 
 
 def invariant_merge_ways(shape: Shape, max_chunks: int, costs: Costs) -> int:

@@ -16,6 +16,7 @@ POLICIES = ("tuned", "pin", "per_token")
 _SCRATCH_PER_TOKEN = 4 << 20
 _EVEN_KEYS = 2**21  # the chunks at fixed positions reach this far; the last one takes all the rest
 _MANY_ROWS = 16
+_NARROW_DIMS = 128  # the kernels of wider heads take longer to begin a split
 # A pipeline of warpgroups takes about as long to start as to read this many tiles. So a small batch
 # waits under twice as long for such a chunk as it must.
 _PIPELINED_TILES = 16
@@ -35,6 +36,10 @@ def kernels_for(
     return prefer_folding(kernels)
 
 
+def _is_wide(shape: Shape) -> bool:
+    return shape.operator == "decode" and shape.head_dim > _NARROW_DIMS
+
+
 def _chunk(policy: str, shape: Shape, kernel: Kernel, q_len: int) -> int:
     """A fixed chunk is paid for in full batches too, so it must dwarf its partial result."""
     if kernel.folds:
@@ -42,7 +47,7 @@ def _chunk(policy: str, shape: Shape, kernel: Kernel, q_len: int) -> int:
     if kernel.runs_ahead:
         return _PIPELINED_TILES * kernel.tile
     costly = isinstance(shape, MlaShape) or group_size(shape) * q_len > _MANY_ROWS
-    least = 512 if policy == "pin" and costly else 128
+    least = 512 if policy == "pin" and costly else 256 if _is_wide(shape) else 128
     return 1 << (max(least, 4 * _keys_per_partial(shape, q_len)) - 1).bit_length()
 
 

@@ -14,7 +14,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .._problem.problem import Problem
-from .._spec.abi import GAPS_IN_A_SHARE
 from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 
 
@@ -189,7 +188,7 @@ def split_batch(
     if not total:
         return []
     teams = live_teams(schedule, teams, len(extents), total, tile)
-    if (wholes is None and are_equal(extents, tile)) or total < GAPS_IN_A_SHARE * gap * teams:
+    if wholes is None and are_equal(extents, tile):
         gap = 0
     total += gap * len(extents)
 

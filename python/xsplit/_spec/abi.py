@@ -13,7 +13,6 @@ from . import cache_formats, prefixes
 from .operators import OPERANDS, Holds, kernel_settings, operands_holding
 
 MAX_STEPS = 8
-GAPS_IN_A_SHARE = 4  # requests get no gaps where a share is shorter than this many
 ENTRY = "xsplit_kernel"  # the symbol of every native kernel
 
 
@@ -170,7 +169,6 @@ def c_header() -> str:
         *cache_formats.c_declarations(),
         *prefixes.c_declarations(),
         f"constexpr int kMaxSteps = {MAX_STEPS};",
-        f"constexpr int kGapsInAShare = {GAPS_IN_A_SHARE};",
         *(f"constexpr int {_constant(mode.name)} = {mode.value};" for mode in (*Mode, *Role)),
         *(f"constexpr int {_constant(flag)} = 1 << {bit};" for bit, flag in enumerate(FLAGS)),
         "struct Args {",

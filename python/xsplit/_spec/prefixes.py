@@ -19,6 +19,7 @@ LEAST_SAVED_BYTES, LEAST_SAVED_SHARE = 24 << 20, 8
 MOST_WORK = 2**26
 PACE_UNIT = 16  # the time of a private grain, in the unit in which that of a shared one is given
 RESTART_GRAINS = 2  # that take as long as beginning a request or a group
+EVENED_SHARE = 8  # equal private parts give up one in this many teams, to begin where shares do
 # Odd multipliers of a request's checksum: for its pages, its length and its two query bounds.
 MIXERS = (0x2545F491, 0x1B873593, 0x27D4EB2F, 0x165667B1)
 
@@ -99,5 +100,6 @@ def c_declarations() -> list[str]:
         "MostWork": MOST_WORK,
         "PaceUnit": PACE_UNIT,
         "RestartGrains": RESTART_GRAINS,
+        "EvenedShare": EVENED_SHARE,
     }
     return [*(f"constexpr int k{name} = {value};" for name, value in numbers.items()), *places]

@@ -15,7 +15,7 @@ LATENT_MERGE = "latent_merge"
 _FP8_KEY = KernelKey("mla_decode", "float16", E4M3FN.name, 576, 512)
 _V41_KEY = KernelKey("sparse_decode", "bfloat16", V41.name, 512, 512)
 _TILE_OUTPUT_BYTES, _TILE_WEIGHTS_BYTES = 2080, 9216  # the kernels assert these sizes
-_KEYS_OF_A_SPREAD_ROW = 10  # that take as long as writing one row of a tile's output and reading it
+_KEYS_OF_A_SPREAD_ROW = 12  # that take as long as writing one row of a tile's output and reading it
 # What finishing a tile's weights takes, in tiles, by whether the cache is packed.
 _WEIGHTS_COST = {False: 2.0, True: 0.6}
 # By rows, and by whether the cache is packed: `Pace`'s three times, fitted on an H200.
@@ -86,7 +86,7 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
             features=features_for(key),
             rows=64,
             tile=64,
-            gap=2,
+            gap=2 if packed else 3,
             # Two short blocks take twice the time for a key, but start sooner, which suits lists.
             least_rows=17 if dense else 0,
             takes_groups=dense,
