@@ -341,3 +341,9 @@ def test_explain_gives_the_splits_that_the_kernel_makes(spec, policy):
     assert (record.kernel, record.grid) == (told.route.kernel.name, told.grid)
     assert record.splits() == [len(own) for own in told.splits for _ in range(problem.max_q_len)]
     assert max(record.splits()) > 1 or told.spread_tiles
+
+
+def test_per_token_can_be_planned_on_a_gpu_with_over_512_teams():
+    shape = xsplit.GqaShape(4, 1, 128, torch.bfloat16)
+    found = explain(NAMED_DEVICES["MI300X"], shape, Options("per_token", None, None), [2**24])
+    assert len(found.splits[0]) > 256

@@ -57,7 +57,7 @@ def _positional(chunk: int, wanted: int, most: int) -> Positional:
     def levels(level_chunks: int) -> int:
         return ceil_div(_EVEN_KEYS, chunk * level_chunks).bit_length()
 
-    width = next((n for n in range(wanted, 1, -1) if n * levels(n) <= most), 1)
+    width = next((n for n in range(min(wanted, MAX_SPLITS), 1, -1) if n * levels(n) <= most), 1)
     return Positional(chunk, width, width * levels(width))
 
 
