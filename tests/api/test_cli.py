@@ -38,7 +38,7 @@ def test_demo(capsys):
 
 def test_explain_says_when_tiles_are_spread(capsys):
     pinned = ["explain", "--operator", "mla", "--device", "H100", "--policy", "pin"]
-    for lens, said in (("8192", "32 over the teams"), ("64x8192", "none")):
+    for lens, said in (("8192", "128 over the teams"), ("64x8192", "none")):
         assert main([*pinned, "--lens", lens]) == 0
         assert re.search(f"spread tiles +{said}", capsys.readouterr().out)
 
@@ -62,7 +62,7 @@ def test_explain_needs_no_gpu(device, operator, capsys):
         ("explain --device H100 --lens 5 --heads 7", "multiple of kv_heads"),
         ("explain --device H100 --lens 5 --operator mla --window 4", "--window does not apply"),
         ("explain --device H100 --lens 50 --max-seq-len 9", "--max-seq-len"),
-        ("check --device cpu --only nothing", "matches no case"),
+        ("check --device cpu --only no-such-case", "matches no case"),
         ("check --device cpu --backend hip", "AMD GPU"),
         ("check --device tpu", "device must be"),
         ("info --kernels nowhere", "nowhere"),

@@ -62,7 +62,8 @@ def test_the_reference_names_everything_public():
         elif inspect.isclass(value):
             members = {*vars(value), *vars(value).get("__annotations__", ())}
             names |= {name for name in members if not name.startswith("_")}
-    assert not names - set(re.findall(r"\w+", read(ROOT / "docs/api.md")))
+    pages = read(ROOT / "docs/api.md") + read(ROOT / "docs/prefixes.md")
+    assert not names - set(re.findall(r"\w+", pages))
 
 
 def test_the_support_matrix_is_current():

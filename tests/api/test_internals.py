@@ -15,7 +15,7 @@ from xsplit_build import ROOT
 
 
 def test_no_other_module_uses_them():
-    private = re.compile(r"torch\._(?!_)|environ\.(_|encodekey)|environ, \"_")
+    private = re.compile(r"\btorch\._(?!_)|environ\.(_|encodekey)|environ, \"_")
     sources = (ROOT / "python").rglob("*.py")
     assert [path.name for path in sources if private.search(path.read_text())] == ["_internals.py"]
 

@@ -8,6 +8,7 @@ import torch
 import xsplit
 from xsplit import _api
 from xsplit._problem.arguments import OPERATORS, SPARSE_FIELDS
+from xsplit._problem.prefixes import PREFIX_FIELDS
 from xsplit._runtime.call import COMMON
 from xsplit._runtime.call_cache import SignatureCache
 from xsplit._spec.operators import argument_name
@@ -58,6 +59,9 @@ def test_every_argument_reaches_its_own_row(name, monkeypatch):
     passed = {parameter: object() for parameter in parameters}
     fields = {field: object() for field in SPARSE_FIELDS if "main" in parameters}
     monkeypatch.setattr(_api, "sparse_fields", lambda main, extra: tuple(fields.values()))
+    if "prefixes" in parameters:
+        fields = {field: object() for field in PREFIX_FIELDS}
+        monkeypatch.setattr(_api, "prefix_fields", lambda words: (words, *fields.values()))
     monkeypatch.setattr(_api, "_run", lambda *arguments: arguments)
     binding, arguments, _, _ = function(**passed)
     assert dict(zip(binding.names, arguments, strict=True)) == passed | fields

@@ -103,7 +103,8 @@ def test_elsewhere_triton_compiles_for_the_gpus_own_arch(machine, arch):
     machine.install(name)
     assert call(CALLS[0], backend="triton") == "triton"
     assert re.match(f"JIT, since .* xsplit-{name}", origin(backend="triton"))
-    assert {tuple(image.decode().split()[::3]) for image in gpu.loaded} == {("JIT", arch)}
+    split_kernels = [image.decode().split() for image in gpu.loaded if b"merge" not in image]
+    assert {tuple(words[::3]) for words in split_kernels} == {("JIT", arch)}
 
 
 @every_arch

@@ -165,7 +165,7 @@ def never_split(patch):
 
     def unsplit(problem, layout, *rest):
         routes = tuple(route._replace(schedule=UNSPLIT) for route in layout.routes)
-        run(problem, replace(layout, routes=routes), *rest)
+        run(problem, layout._replace(routes=routes), *rest)
 
     patch.setattr(torch_split, "_run", unsplit)
 

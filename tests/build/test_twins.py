@@ -38,16 +38,19 @@ def test_a_twin_has_its_targets_variants(twin):
     target = TARGETS[twin.twin_of]
     assert variants(twin, "cuda") == variants(target, "cuda")
     small = [v for v in variants(target, "triton") if v.source in SMALL_KERNELS]
-    assert small and list(variants(twin, "triton")) == small
+    assert small and [v for v in variants(twin, "triton") if v.source in SMALL_KERNELS] == small
 
 
 @every_twin
-def test_every_nvidia_wheel_serves_all_that_hoppers_does(twin):
+def test_every_nvidia_wheel_serves_all_of_hoppers_that_fits(twin):
     def served(target):
         own = variants(target, "cuda")
         return {(key, feature) for v in own for key in v.serves for feature in v.features}
 
-    assert served(TARGETS[twin.twin_of]) == served(HOPPER)
+    target = TARGETS[twin.twin_of]
+    too_wide = {(key.cache, key.head_dim) for key, _ in served(HOPPER) - served(target)}
+    is_small = target.block_shared_bytes < HOPPER.block_shared_bytes
+    assert too_wide == ({("bfloat16", 512), ("float16", 512)} if is_small else set())
 
 
 @every_twin
