@@ -70,7 +70,7 @@ MODELS = {
     ),
 }  # fmt: skip
 MODELS["llama-8b-shared"] = replace(
-    MODELS["llama-8b"], cache_gib=6, batches={"64 x (8K + 256)": [8192 + 256] * 64}, prompt=8192
+    MODELS["llama-8b"], cache_gib=4, batches={"64 x (8K + 256)": [8192 + 256] * 64}, prompt=8192
 )
 
 
