@@ -69,7 +69,7 @@ class Target:
 
 
 _EMULATED = "passes in emulation; not run or timed on AMD hardware"
-_TWINNED = "has a twin on Hopper, which is yet to be run; not run or timed on its own hardware"
+_TWINNED = "has run as a twin on Hopper; not run or timed on its own hardware"
 
 _SHIPPED = (
     # sm_86 and sm_89 have the least shared memory, and an A100 runs the same code.
