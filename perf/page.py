@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
+from statistics import geometric_mean
 
 from xsplit_build.markdown import filled, table
 
@@ -10,16 +11,16 @@ from . import HERE, model, real_input, reports, studies, summary
 from .isolation import Record
 from .summary import factor
 
-PAGES = ("README.md", "docs/performance.md", "docs/gate.md")
+PAGES = ("README.md", "docs/performance.md", "docs/gate.md", "docs/serving.md")
 _PLOTS = "docs/plots"
 # A report's kind, and what follows the device in its file name.
 _KINDS = {"survey": (), "studies": (), "model": ("tuned",), "real_input": ()}
-_OTHERS = "other devices"
+_OTHERS, _ENGINES = "other devices", "engine_step"
 _NO_REPORT = "No report of this is stored in `perf/results`."
 
 
 def stored_reports(folder: Path) -> dict[str, Record]:
-    """By kind, for the device with the newest survey; and the surveys of the others."""
+    """By kind, for the device with the newest survey; the others' surveys; and engine steps."""
     surveys = [reports.read(path, "survey") for path in sorted(folder.glob("survey-*.json"))]
     if not surveys:
         return {}
@@ -27,7 +28,8 @@ def stored_reports(folder: Path) -> dict[str, Record]:
     paths = {kind: folder / reports.file_name(kind, device, *rest) for kind, rest in _KINDS.items()}
     found = {kind: reports.read(path, kind) for kind, path in paths.items() if path.exists()}
     others = {survey["device"]: survey for survey in surveys if survey["device"] != device}
-    return found | {_OTHERS: others}
+    steps = {p.name: reports.read(p, _ENGINES) for p in sorted(folder.glob(f"{_ENGINES}-*.json"))}
+    return found | {_OTHERS: others} | ({_ENGINES: steps} if steps else {})
 
 
 def _paragraphs(*texts: str) -> str:
@@ -133,6 +135,32 @@ def _real_input(report: Record) -> str:
     return _paragraphs(f"{source}\n{_setup(report)}", table(real_input.rows(report)))
 
 
+def _engine_gains(report: Record) -> dict[str, float]:
+    """By batch, over the engine's own backend, which a report lists second."""
+    ours, theirs, *_ = report["step_ms"].values()
+    return {batch: theirs[batch] / ms for batch, ms in ours.items()}
+
+
+def _engine_steps(steps: Record) -> str:
+    texts = []
+    for report in steps.values():
+        times = report["step_ms"]
+        rows = [
+            [batch, *(f"{ms[batch]:.3f}" for ms in times.values()), f"{gain:.3f}x"]
+            for batch, gain in _engine_gains(report).items()
+        ]
+        texts += [_setup(report["setup"]), table([["batch", *times, "speed-up"], *rows])]
+    return _paragraphs(*texts)
+
+
+def _engine_headline(steps: Record) -> str:
+    rows = [["model", "GPU", "vLLM's decode step, over FlashAttention-3"]]
+    for report in steps.values():
+        setup, gain = report["setup"], geometric_mean(_engine_gains(report).values())
+        rows.append([setup["command"].split()[-1], setup["device"], factor(gain)])
+    return table(rows)
+
+
 # By the name in a page: the kind of report that a block shows, and its text.
 _BLOCKS: dict[str, tuple[str, Callable[[Record], str]]] = {
     "headline": ("survey", _headline),
@@ -153,6 +181,8 @@ _BLOCKS: dict[str, tuple[str, Callable[[Record], str]]] = {
     "scratch": ("studies", _study("scratch", "shape")),
     "new batch size": ("studies", _study("new_batch_size", "shape")),
     "real input": ("real_input", _real_input),
+    "engine steps": (_ENGINES, _engine_steps),
+    "engine headline": (_ENGINES, _engine_headline),
 }
 
 
