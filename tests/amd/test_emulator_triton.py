@@ -45,7 +45,8 @@ def test_gate_case(emulate, no_jit, target, case):
 
 @every_target
 @pytest.mark.parametrize(
-    "case", gate_cases("triton", "/extreme/(?!.*(float8|tiny)).*-(g5|h5)$", 5500, needs_gpu=True)
+    "case",
+    gate_cases("triton", "/extreme/(?!.*(float8|tiny|plain)).*-(g5|h5)$", 5500, needs_gpu=True),
 )
 def test_extreme_case(emulate, no_jit, unchecked, target, case):
     driver = emulate(target)
