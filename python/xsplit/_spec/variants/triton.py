@@ -224,6 +224,14 @@ def small_variant(target: Target, kernel: SmallKernel) -> Variant:
     return Variant(name, "triton", kernel.source, threads, 1, defines)
 
 
+def _spills(target: Target, key: KernelKey) -> bool:
+    """Only the JIT allows that."""
+    if key == _PLAIN_SPARSE_KEY:
+        return target.backend == "cuda" and not target.has_wgmma
+    is_widest = (key.operator, key.head_dim) == ("decode", 512)
+    return is_widest and capability(target.arch) >= 120
+
+
 def variants(target: Target) -> Iterator[Variant]:
     for kernel in (*SMALL_KERNELS.values(), *SIMPLE_WRITE_KV.values()):
         yield small_variant(target, kernel)
@@ -235,8 +243,7 @@ def variants(target: Target) -> Iterator[Variant]:
     )
     native = {key for variant in all_variants(target, target.backend) for key in variant.serves}
     keys = common * target.triton_attention + [key for key in rarer if key not in native]
-    if _PLAIN_SPARSE_KEY in keys and target.backend == "cuda" and not target.has_wgmma:
-        keys.remove(_PLAIN_SPARSE_KEY)  # it spills there, which only the JIT allows
+    keys = [key for key in keys if not _spills(target, key)]
     yield from merge_variants(target)
     yield from {v.name: v for key in keys for v in split_variants(target, key)}.values()
     for variant in split_variants(target, _COMMONEST_KEY) * target.triton_attention:
