@@ -8,7 +8,6 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from real_gpu import NATIVE
 
 import xsplit
 from xsplit._gate import Dense, Mla, assert_close, assert_same_bits
@@ -138,6 +137,8 @@ def test_needs_a_process_group():
 
 @pytest.mark.gpu
 def test_one_nccl_rank(tmp_path, monkeypatch):
+    from real_gpu import NATIVE  # the ranks, which run this file, cannot import it
+
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     call = Dense(LENS, q_len=2, sinks=True).build(torch.device("cuda"))
     owners = torch.zeros(len(LENS), dtype=torch.int32, device="cuda")
