@@ -137,7 +137,10 @@ def variants(target: Target) -> Iterator[Variant]:
             if kernel.source == "latent_mma/kernel.cu":
                 finisher = finishers[key.operator]
                 cost = kernel.rows * _KEYS_OF_A_SPREAD_ROW / finisher.tile
-                yield _folding(kernel, finisher, kernel.rows * _TILE_OUTPUT_BYTES, cost, dims=512)
+                folding = _folding(kernel, finisher, kernel.rows * _TILE_OUTPUT_BYTES, cost, 512)
+                # On sm_100 this one would spill in the registers of half an SM.
+                spills = key == _V41_KEY and kernel.rows > 8 and not target.has_wgmma
+                yield replace(folding, blocks_per_sm=1) if spills else folding
             else:
                 dense = key.operator == "mla_decode"
                 finisher = replace(
