@@ -81,7 +81,8 @@ def perf(monkeypatch, tmp_path):
         rivals: {"RIVALS": [rival for rival in rivals.RIVALS if rival.name == "SDPA*"]},
         reports: {"RESULTS": tmp_path / "results"},
         model: {"Replay": ScriptedReplay, "LAYERS": 2, "HIDDEN": 32, "VOCABULARY": 64},
-        studies: {"COUNTS": (1, 4), "_HOST_CALLS": 1, "_CLIFF_BASE": Case("", SMALL, (300,) * 2)},
+        studies: {"COUNTS": (1, 4), "_HOST_CALLS": 1, "_CLIFF_BASE": Case("", SMALL, (300,) * 2)}
+        | {"_SHARING_REQUESTS": 4, "_SHARING_KEYS": 512, "_SHARED_KEYS": (0, 256)},
     }
     for module, values in changes.items():
         for name, value in values.items():
