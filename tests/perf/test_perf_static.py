@@ -59,7 +59,7 @@ def test_a_planted_spill_fails(tmp_path, require_compilers):
         shutil.copy(ROOT / name, tmp_path)
     # So many blocks leave each thread too few registers.
     plant = "#undef XSPLIT_BLOCKS_PER_SM\n#define XSPLIT_BLOCKS_PER_SM 12\n"
-    for source in tmp_path.glob("kernels/cuda/*.cu"):
+    for source in tmp_path.glob("kernels/cuda/*/*.cu"):
         source.write_text(plant + source.read_text())
     done = subprocess.run(
         [sys.executable, "-m", "perf", "static", "--targets", "sm120"],

@@ -58,7 +58,7 @@ _OTHER_NVIDIA: _Table = {
         8: Tiling(16, 32, 4, 4, 1),
         _ANY: Tiling(16, 16, 4, 3, 1),
     },
-    "latent": {_ANY: Tiling(16, 32, 4, 2, 1)},
+    "latent": {_ANY: Tiling(16, 16, 4, 2, 1)},
     "packed": {_ANY: Tiling(16, 32, 4, 2, 1)},
 }
 _AMD_DECODE = {
