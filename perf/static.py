@@ -2,6 +2,8 @@
 
 import argparse
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -75,9 +77,12 @@ def main_loop_instructions(target: Target, file: Path) -> int:
 def kernel_figures(target: Target, folder: Path) -> dict[str, dict[str, float]]:
     built = Wheel(folder).manifest.kernels[target.backend]
     rows: dict[str, dict[str, float]] = {}
-    for variant in variants(target, target.backend):
+    own = variants(target, target.backend)
+    with ThreadPoolExecutor() as pool:
+        files = (folder / built[variant.name].file for variant in own)
+        loops = list(pool.map(partial(main_loop_instructions, target), files))
+    for variant, loop in zip(own, loops, strict=True):
         used = built[variant.name].resources
-        loop = main_loop_instructions(target, folder / built[variant.name].file)
         if variant.serves and not loop:
             raise PerfError(f"no main loop was found in {variant.name} for {target.name}")
         rows[variant.name] = {

@@ -44,8 +44,9 @@ def test_random_case(emulate, target, case):
     assert case.run(THREE_MODES) > 0
 
 
+# The v4 cases take minutes each; test_latent_rows_ignore_their_batch has shorter ones.
 @every_target
-@pytest.mark.parametrize("case", gate_cases("hip", "/invariance/(?!.*-h(64|128))", 40000))
+@pytest.mark.parametrize("case", gate_cases("hip", "/invariance/(?!.*(-h(64|128)|v4-h16))", 40000))
 def test_invariance(emulate, target, case):
     driver = emulate(target)
     case.run(HIP)
