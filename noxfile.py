@@ -54,7 +54,7 @@ def _kernels_for_this_gpu(session: nox.Session) -> list[str]:
     target = next((target for target in SHIPPED if arch.strip() in target.archs), None)
     if arch.strip() == "False" and _AMD_DRIVER.exists():
         session.warn(
-            "This session's torch does not see the AMD GPU. Run `nox -s build-gfx942` (or gfx950), "
+            "nox's own torch does not see the AMD GPU. Run `nox -s build-gfx942` (or gfx950), "
             "`pip install dist/*.whl` beside ROCm's torch, and `xsplit check`. See docs/amd.md."
         )
     if target is None:

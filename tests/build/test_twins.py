@@ -12,6 +12,7 @@ from xsplit._spec.sources import SOURCES
 from xsplit._spec.targets import HOPPER, TARGETS, TWINS
 from xsplit._spec.variants import generated_headers, variants
 from xsplit._spec.variants.triton_small import SMALL_KERNELS
+from xsplit._spec.variants.variant import KernelKey
 from xsplit_build import cuda_toolchain, objects
 
 every_twin = pytest.mark.parametrize("twin", TWINS, ids=lambda twin: twin.name)
@@ -48,9 +49,9 @@ def test_every_nvidia_wheel_serves_all_of_hoppers_that_fits(twin):
         return {(key, feature) for v in own for key in v.serves for feature in v.features}
 
     target = TARGETS[twin.twin_of]
-    too_wide = {(key.cache, key.head_dim) for key, _ in served(HOPPER) - served(target)}
     is_small = target.block_shared_bytes < HOPPER.block_shared_bytes
-    assert too_wide == ({("bfloat16", 512), ("float16", 512)} if is_small else set())
+    too_wide = {KernelKey("decode", d, d, 512, 512) for d in ("bfloat16", "float16") if is_small}
+    assert served(target) == {(key, f) for key, f in served(HOPPER) if key not in too_wide}
 
 
 @every_twin

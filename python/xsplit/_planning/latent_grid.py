@@ -67,14 +67,13 @@ class _Work(NamedTuple):
             on_sm = per_sm  # blocks that launch behind a merge go wherever they fit
         turns = on_sm * _SHARED_SM_PACE if on_sm > 1 and per_sm > 1 else on_sm
         if teams:
-            restarts, crowding = (passes - 1) // teams, 0.0
+            restarts, row_us, crowding = (passes - 1) // teams, 0.0, 0.0
             if line != passes * tiles or (tiles > 1 and teams % passes and passes % teams):
                 restarts += 1  # shares begin within requests
                 row_us = _MERGE_ROW_US * (teams + min(teams, passes))
-            else:
-                row_us = _EVEN_MERGE_ROW_US * teams * (teams > passes)
+            elif teams > passes:
+                row_us = _EVEN_MERGE_ROW_US * teams
                 crowding = max(0, teams * across * rows / _WRITTEN_ROWS_PER_US - write)
-                crowding *= teams > passes
             busy = ceil_div(line, teams) * tile_us + restarts * (restart_us + write)
             busy = turns * (busy + write)
             merge = _MERGE_US + row_us * across * rows + crowding
