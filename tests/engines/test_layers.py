@@ -6,16 +6,11 @@ import pytest
 import runs
 
 
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_the_engines_own_classes(engine, tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        runs.HERE / f"{engine}_layers.py",
-    ]
+@pytest.mark.parametrize(
+    ("engine", "tests"), [("vllm", "vllm_layers"), ("sglang", "sglang_layers.py")]
+)
+def test_the_engines_own_classes(engine, tests, tmp_path):
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", runs.HERE / tests]
     # With no device visible, vLLM trusts Triton to be there.
     interpreted = {
         "TRITON_INTERPRET": "1",
