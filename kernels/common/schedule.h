@@ -140,7 +140,7 @@ class Schedule {
     const bool uneven = cuts_queries(args) || total_ != passes * longest;
     u32 most = uneven ? args.teams : args.even_teams;
     if (allotted < most) most = uneven ? allotted : evened(args, allotted);
-    teams_ = live_teams(args, most, passes);
+    teams_ = live_teams(args, most, passes, uneven ? kGap : 0);
     // Dealt requests would share slots, and a private part needs one even when it is whole.
     if (!cuts_queries(args) && !has_groups(args) && stay_whole(args, longest))
       return deal_requests(args);
@@ -162,10 +162,10 @@ class Schedule {
     return args.split_tiles && turns * longest * teams_ <= total_ + u32(args.split_tiles * teams_);
   }
 
-  DEVICE u32 live_teams(const Args& args, u64 most, u64 passes) const {
-    const u64 teams = min(most, total_);
-    if (args.mode != kBalanced || !teams) return teams;
-    return min(teams, passes * max(u64{1}, divide(total_, passes * u32(args.min_tiles))));
+  DEVICE u32 live_teams(const Args& args, u64 most, u64 passes, u32 gap) const {
+    if (args.mode != kBalanced || !total_) return min(most, total_);
+    const u64 step = gap ? 1 : passes, line = total_ + gap * passes;
+    return min(most, step * max(u64{1}, divide(line, step * u32(args.min_tiles))));
   }
 
   // Finds the request that holds a position of the line, a warp of requests at a time.

@@ -75,6 +75,25 @@ def test_a_lone_long_request_keeps_most_teams_busy(policy, heads, keys):
     assert fixed <= 1.9 * balanced
 
 
+@pytest.mark.parametrize("batch", [40, 54, 58])
+def test_only_equal_requests_leave_teams_idle_to_be_cut_alike(batch):
+    equal = explain(H100, mla(64), TUNED, [3000] * batch)
+    mixed = explain(H100, mla(64), TUNED, [3000] + [2000] * (batch - 1))
+    assert len(equal.tiles_by_team) % batch == 0
+    assert len(mixed.tiles_by_team) == H100.sm_count
+
+
+def test_a_long_request_among_many_of_one_tile_is_cut_finely():
+    found = explain(H100, mla(64), TUNED, [700] + [40] * 45)
+    assert max(found.tiles_by_team.values()) <= 3
+
+
+@pytest.mark.parametrize(("heads", "tiles"), [(8, 8), (16, 16)])
+def test_lists_of_fewer_heads_have_shorter_chunks(heads, tiles):
+    found = explain(H100, xsplit.SparseShape(heads, "v32"), PIN, [2048] * 100)
+    assert {len(split.tiles) for splits in found.splits for split in splits} == {tiles}
+
+
 def test_many_short_requests_are_not_spread():
     assert not explain(H100, mla(64), PIN, [40] * 190, max_keys=512).spread_tiles
     assert explain(H100, mla(64), PIN, [512] * 4, max_keys=512).spread_tiles

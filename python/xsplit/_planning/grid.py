@@ -31,7 +31,10 @@ class Assignment(NamedTuple):
     kernel: Kernel
     schedule: Schedule
     q_lens: range
-    teams: int = 0  # of a Balanced schedule, if they are already chosen
+    # Of a Balanced schedule, if they are already chosen. `Route` has the same fields.
+    teams: int = 0
+    even_teams: int = 0
+    split_tiles: int = 0
 
 
 class Call(NamedTuple):
@@ -106,7 +109,7 @@ def _balanced(problem: Problem, route: Route, passes: int, call: Call) -> Route 
 
 
 def _route(problem: Problem, assigned: Assignment, call: Call) -> Route:
-    (kernel, schedule, q_lens, chosen), shape = assigned, problem.shape
+    (kernel, schedule, q_lens, chosen, even, slack), shape = assigned, problem.shape
     held = team_tokens(problem, kernel, q_lens[-1])
     cuts = held < q_lens[-1]
     passes = problem.batch + cuts * (problem.tokens // held)
@@ -114,7 +117,7 @@ def _route(problem: Problem, assigned: Assignment, call: Call) -> Route:
     pass_tokens = held if cuts or call.routed else 0
     route = Route(kernel, schedule, q_lens, row_tiles(kernel, shape, held), teams, pass_tokens)
     if chosen:
-        return route._replace(teams=chosen, splits=chosen)
+        return route._replace(teams=chosen, splits=chosen, even_teams=even, split_tiles=slack)
     if isinstance(schedule, Balanced):
         if balanced := _balanced(problem, route, passes, call):
             return balanced

@@ -16,7 +16,7 @@ from .._spec.variants.variant import Pace
 from .grid import Assignment, even_teams, team_tokens
 from .kernels import Kernel, resident_teams, row_tiles
 from .merge import MOST_SPLITS_AT_ONCE
-from .rules import UNSPLIT, Balanced, Schedule, ceil_div
+from .rules import UNSPLIT, Balanced, ceil_div
 from .schedule import most_tiles
 
 # Fitted with the paces, on an H200.
@@ -82,26 +82,50 @@ class _Work(NamedTuple):
             busy = max(mean, tiles * tile_us + write)
         return start_us + max(busy, line * tile_bytes / _BYTES_PER_US + write) + merge
 
+    def unsplit_loss(self, teams: int) -> float:
+        """Whole requests' time over that of `teams`, where one fills the table among short ones."""
+        kernel, pace, line = self.kernel, self.pace, self.tiles + self.passes - 1
+        share = ceil_div(line + kernel.gap * self.passes, teams)
+        merge = _MERGE_US + _MERGE_ROW_US * ceil_div(self.tiles, share) * self.row_tiles * self.rows
+        split = pace.start_us + share * pace.tile_us + _WRITE_US * self.rows + merge
+        return self.us(0, line) / split
 
-def _team_counts(work: _Work, resident: int, known: bool, costs: Costs) -> list[int]:
-    """Fewer teams than the GPU holds leave less to merge, and may begin where requests do."""
+
+class _Teams(NamedTuple):
+    """How many share the line, where its requests are equal and where they are not."""
+
+    even: int = 0
+    uneven: int = 0
+
+
+def _team_counts(
+    work: _Work, resident: int, known: bool, adapts: bool, costs: Costs
+) -> list[_Teams]:
+    """Fewer teams than the GPU holds leave less to merge, and may begin where equal requests do."""
     passes = work.passes
     most = min(resident, passes * work.tiles, passes * MOST_SPLITS_AT_ONCE)
-    counts = {even_teams(most, passes, costs), most // passes * passes}
-    if most // passes == 3:
-        counts.add(2 * passes)  # half of three would be no split
-    counts |= {even_teams(max(1, most // 2 // passes * passes), passes, costs), most * known}
-    split = sorted(counts - {0, 1})
-    one_long = work.tiles + passes - 1
-    if split and not known and work.us(0, one_long) > _MOST_UNSPLIT_LOSS * work.us(most, one_long):
+    each = most // passes
+    half = even_teams(max(1, each // 2 * passes), passes, costs)
+    counts = {_Teams(half, most // 2), _Teams(most * known, most)}
+    counts |= {_Teams(even_teams(most, passes, costs), most), _Teams(each * passes, most)}
+    if each == 3:
+        counts.add(_Teams(2 * passes, most))  # half of three would be no split
+    split = sorted(
+        {_Teams(even, uneven if adapts else even) for even, uneven in counts if even > 1}
+    )
+    if split and not known and work.unsplit_loss(most) > _MOST_UNSPLIT_LOSS:
         return split
-    return [0, *split]
+    return [_Teams(), *split]
 
 
-def _schedule(work: _Work, teams: int, known: bool) -> Schedule:
+def _assignment(work: _Work, teams: _Teams, q_lens: range, known: bool, adapts: bool) -> Assignment:
     """Requests may be shorter than their table, and a split must still repay its partial result."""
-    repaid_by_a_tile = known or _WRITE_US * work.rows <= work.pace.tile_us
-    return Balanced(work.kernel.tile * (1 if repaid_by_a_tile else 2)) if teams else UNSPLIT
+    kernel, partial_tiles = work.kernel, _WRITE_US * work.rows / work.pace.tile_us
+    if not teams.even:
+        return Assignment(kernel, UNSPLIT, q_lens)
+    schedule = Balanced(kernel.tile * (1 if known or partial_tiles <= 1 else 2))
+    slack = int(2 * partial_tiles) if adapts else 0  # the merge reads what is written
+    return Assignment(kernel, schedule, q_lens, teams.uneven, teams.even, slack)
 
 
 def fastest(
@@ -126,14 +150,15 @@ def fastest(
         mixed = full if known else work.tiles + (full - work.tiles) // _UNEVEN_FILL
         if work.least_us(full) * work.least_us(mixed) > least_us**2:
             continue
-        for teams in _team_counts(work, resident_teams(kernel, shape, held), known, costs):
-            us = work.us(teams, full)
+        adapts = not known and held == q_len and work.passes > 1
+        for teams in _team_counts(work, resident_teams(kernel, shape, held), known, adapts, costs):
+            us = work.us(teams.even, full)
             if mixed < full:
-                us = sqrt(us * work.us(teams, mixed))
+                us = sqrt(us * work.us(teams.uneven, mixed))
             if held < q_len:
                 us += _PASSES_US
             if us < least_us:
-                best, least_us = (work, teams), us
+                best, least_us = (work, teams, adapts), us
     assert best
-    work, teams = best
-    return Assignment(work.kernel, _schedule(work, teams, known), assigned.q_lens, teams)
+    work, teams, adapts = best
+    return _assignment(work, teams, assigned.q_lens, known, adapts)

@@ -13,6 +13,7 @@ from .schedule import (
     are_equal,
     deal_batch,
     line_tiles,
+    live_teams,
     passes_of,
     split_batch,
     stay_whole,
@@ -110,14 +111,15 @@ class Layout(NamedTuple):
         extents: list[Extent] = [part.extent for _, part in line]
         wholes = [requests[index].extent for index, _ in line] if route.pass_tokens else None
         tile, gap, teams = route.kernel.tile, route.kernel.gap, route.teams
-        sharing = route.even_teams if route.even_teams and are_equal(extents, tile) else teams
-        if self.deals(route) or stay_whole(
-            route.schedule, extents, tile, teams, sharing, route.split_tiles
-        ):
+        equal, length = wholes is None and are_equal(extents, tile), line_tiles(extents, tile)
+        sharing = route.even_teams if route.even_teams and equal else teams
+        live = length and live_teams(
+            route.schedule, sharing, len(line), length, tile, gap * (not equal)
+        )
+        if self.deals(route) or stay_whole(extents, tile, teams, live, route.split_tiles):
             batch = deal_batch(extents, tile, teams)
         else:
             batch = split_batch(route.schedule, extents, tile, sharing, gap, wholes)
-        length = line_tiles(extents, tile)
         spread = length if length <= route.spread_limit else 0
         for (index, part), splits in zip(line, batch, strict=True):
             yield Pass(index, part.tokens, route, splits, spread)

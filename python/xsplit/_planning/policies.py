@@ -15,6 +15,7 @@ POLICIES = ("tuned", "pin", "per_token")
 # Fixed splits need scratch for every chunk of every row, so this caps their count.
 _SCRATCH_PER_TOKEN = 4 << 20
 _EVEN_KEYS = 2**21  # the chunks at fixed positions reach this far; the last one takes all the rest
+_USUAL_LIST = 2048  # entries, which should lie in chunks of one length
 _MANY_ROWS = 16
 _NARROW_DIMS = 128  # the kernels of wider heads take longer to begin a split
 # A pipeline of warpgroups takes about as long to start as to read this many tiles. So a small batch
@@ -72,7 +73,7 @@ def schedule_for(policy: str, shape: Shape, kernels: Sequence[Kernel], q_len: in
     most = max(8, _SCRATCH_PER_TOKEN // (shape.q_heads * shape.value_dim * 4))
     # Index lists are often padded, so their width must not move a split even under "pin".
     if isinstance(shape, SparseShape):
-        level_chunks = 4 if kernel.folds else min(2, max(1, most // 16))
+        level_chunks = max(4, _USUAL_LIST // chunk) if kernel.folds else min(2, max(1, most // 16))
         return Positional(chunk, level_chunks, 8 * level_chunks)
     if kernel.folds:
         # Spreading has room for a short line only, so a long request must fill the GPU by itself.

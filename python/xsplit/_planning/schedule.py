@@ -118,26 +118,26 @@ def most_chunks(schedule: Schedule, tiles: int, longest: Extent, tile: int) -> i
     return min(schedule.max_chunks, ceil_div(tiles, shortest))
 
 
-def live_teams(schedule: Schedule, teams: int, batch: int, total: int, tile: int) -> int:
+def live_teams(
+    schedule: Schedule, teams: int, batch: int, total: int, tile: int, gap: int = 0
+) -> int:
     """How many teams share `total` tiles."""
     if not isinstance(schedule, Balanced):
         return min(teams, total)
-    # A multiple of the batch, so that equal requests are cut at their own borders.
-    return min(teams, batch * max(1, total // (batch * ceil_div(schedule.min_tokens, tile))))
+    # Without gaps a multiple of the batch, so that equal requests are cut at their own borders.
+    step, line = 1 if gap else batch, total + gap * batch
+    return min(teams, step * max(1, line // (step * ceil_div(schedule.min_tokens, tile))))
 
 
 def are_equal(extents: Sequence[Extent], tile: int) -> bool:
     return len({_Runs.of(extent, tile).cost for extent in extents}) == 1
 
 
-def stay_whole(
-    schedule: Schedule, extents: Sequence[Extent], tile: int, teams: int, sharing: int, slack: int
-) -> bool:
+def stay_whole(extents: Sequence[Extent], tile: int, teams: int, sharing: int, slack: int) -> bool:
     """Whether whole requests, dealt to `teams`, end within `slack` tiles of `sharing` shares."""
     if not slack:
         return False
     costs = [_Runs.of(extent, tile).cost for extent in extents]
-    sharing = live_teams(schedule, sharing, len(costs), sum(costs), tile)
     return (ceil_div(len(costs), teams) * max(costs) - slack) * sharing <= sum(costs)
 
 
@@ -187,9 +187,9 @@ def split_batch(
     total = sum(runs.cost for runs in all_runs)
     if not total:
         return []
-    teams = live_teams(schedule, teams, len(extents), total, tile)
     if wholes is None and are_equal(extents, tile):
         gap = 0
+    teams = live_teams(schedule, teams, len(extents), total, tile, gap)
     total += gap * len(extents)
 
     def share_begin(team: int) -> int:

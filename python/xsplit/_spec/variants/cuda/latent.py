@@ -86,7 +86,7 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
             features=features_for(key),
             rows=64,
             tile=64,
-            gap=2 if packed else 3,
+            gap=3 if packed else 4,
             # Two short blocks take twice the time for a key, but start sooner, which suits lists.
             least_rows=17 if dense else 0,
             takes_groups=dense,
