@@ -30,19 +30,29 @@ struct Load {
   DEVICE Count with_gaps(u32 gap) const { return tiles + gap * passes; }
 };
 
+// Whether to spend more code on an earlier start.
+template <bool>
+struct Hurry {};
+
 template <bool kSparse>
 class Schedule {
  public:
+  // One that has yet to be found. The compiler cannot tell, so it does not peel a loop's first
+  // turn.
+  DEVICE Schedule() : request_(opaque(-1)) {}
+  DEVICE bool is_found() const { return request_ >= 0; }
+
   // Only the first `allotted` teams share the line, where another kernel needs the rest of the GPU.
-  DEVICE explicit Schedule(const Args& args, u32 allotted = kAllTeams) {
+  template <bool kHurries = false>
+  DEVICE explicit Schedule(const Args& args, u32 allotted = kAllTeams, Hurry<kHurries> = {}) {
     if (!cuts_queries(args) && never_splits(args)) {
       deal_requests(args);
     } else if (block_y() >= allotted) {
       return;
     } else if (cuts_queries(args)) {
-      find_share(args, allotted, [&](int index) { return load_of_passes(args, index); });
+      find_share<false>(args, allotted, [&](int index) { return load_of_passes(args, index); });
     } else if (args.batch > 1 || !find_lone_share(args)) {
-      find_share(args, allotted, [&](int index) { return load_of_whole(args, index); });
+      find_share<kHurries>(args, allotted, [&](int index) { return load_of_whole(args, index); });
     }
   }
 
@@ -124,7 +134,7 @@ class Schedule {
     return true;
   }
 
-  template <class LoadOf>
+  template <bool kHurries, class LoadOf>
   DEVICE void find_share(const Args& args, u32 allotted, LoadOf load_of) {
     const int requests = line_requests(args);
     const auto first = load_of(lane_id());
@@ -137,18 +147,34 @@ class Schedule {
     total_ = warp_sum(tiles);
     passes = cuts_queries(args) ? warp_sum(passes) : u32(args.batch);
     longest = warp_max(longest);
-    const bool uneven = cuts_queries(args) || total_ != passes * longest;
+    // A call's time shows this arithmetic only if its line is short, and 32 bits then suffice.
+    if (kHurries && (total_ + kGap * passes) * (args.teams + 1) + args.min_tiles * passes < kSmall)
+      return cut_line<int>(args, allotted, passes, longest, first, load_of);
+    cut_line<u64>(args, allotted, passes, longest, first, load_of);
+  }
+
+  DEVICE static int quotient(int n, int d) { return divide_small(n, d); }
+  DEVICE static u64 quotient(u64 n, u64 d) { return divide(n, d); }
+
+  // `first` is the load of the lane's first request.
+  template <class Number, class Count, class LoadOf>
+  DEVICE void cut_line(const Args& args, u32 allotted, Number passes, Number longest,
+                       Load<Count> first, LoadOf load_of) {
+    const Number tiles = total_;
+    const bool uneven = cuts_queries(args) || tiles != passes * longest;
     u32 most = uneven ? args.teams : args.even_teams;
     if (allotted < most) most = uneven ? allotted : evened(args, allotted);
-    teams_ = live_teams(args, most, passes, uneven ? kGap : 0);
+    const int gap = uneven && !spreads(args) ? kGap : 0;
+    const Number teams = live_teams<Number>(args, most, tiles, passes, gap);
+    teams_ = teams;
     // Dealt requests would share slots, and a private part needs one even when it is whole.
-    if (!cuts_queries(args) && !has_groups(args) && stay_whole(args, longest))
+    if (!cuts_queries(args) && !has_groups(args) && stay_whole(args, teams, tiles, longest))
       return deal_requests(args);
     if (block_y() >= teams_) return;
-    if (uneven && !spreads(args)) gap_ = kGap, total_ += kGap * passes;
-    // Odd lanes take the share's end, so that the two divisions cost the time of one.
-    const u64 border = share_begin(block_y() + lane_id() % 2), begin = from_lane(border, 0);
-    share_ = from_lane(border, 1) - begin;
+    const Number line = tiles + gap * passes, team = block_y();
+    gap_ = gap, total_ = line;
+    const Number begin = quotient(team * line, teams);
+    share_ = quotient((team + 1) * line, teams) - begin;
     find_request(args, begin, first.with_gaps(gap_), load_of);
   }
 
@@ -157,20 +183,23 @@ class Schedule {
     return kEvenedShare * (teams - multiple) <= teams ? multiple : teams;
   }
 
-  DEVICE bool stay_whole(const Args& args, u64 longest) const {
-    const u32 turns = divide_small(args.batch - 1, args.teams) + 1;
-    return args.split_tiles && turns * longest * teams_ <= total_ + u32(args.split_tiles * teams_);
+  template <class Number>
+  DEVICE static bool stay_whole(const Args& args, Number teams, Number tiles, Number longest) {
+    const Number turns = divide_small(args.batch - 1, args.teams) + 1;
+    return args.split_tiles && turns * longest * u64(teams) <= tiles + args.split_tiles * teams;
   }
 
-  DEVICE u32 live_teams(const Args& args, u64 most, u64 passes, u32 gap) const {
-    if (args.mode != kBalanced || !total_) return min(most, total_);
-    const u64 step = gap ? 1 : passes, line = total_ + gap * passes;
-    return min(most, step * max(u64{1}, divide(line, step * u32(args.min_tiles))));
+  template <class Number>
+  DEVICE static Number live_teams(const Args& args, Number most, Number tiles, Number passes,
+                                  int gap) {
+    if (args.mode != kBalanced || !tiles) return min(most, tiles);
+    const Number step = gap ? 1 : passes, line = tiles + gap * passes;
+    return min(most, step * max(Number{1}, quotient(line, step * args.min_tiles)));
   }
 
   // Finds the request that holds a position of the line, a warp of requests at a time.
-  template <class Count, class LoadOf>
-  DEVICE void find_request(const Args& args, u64 position, Count own, LoadOf load_of) {
+  template <class Number, class Count, class LoadOf>
+  DEVICE void find_request(const Args& args, Number position, Count own, LoadOf load_of) {
     const int requests = line_requests(args);
     for (Count sum; request_ + kLanes < requests && position >= (sum = warp_sum(own));) {
       position -= sum;
@@ -189,7 +218,8 @@ class Schedule {
     const Passes passes(args, whole);
     NO_UNROLL for (query_ = max(query_, passes.from); query_ < passes.to;) {
       request = passes.at(args, whole, query_);
-      if (offset_ + request.cost() > 0) return true;
+      // The share may end within the gap before the pass.
+      if (offset_ + request.cost() > 0) return offset_ < share_;
       leave(args, request);
     }
     // Many requests in a row may belong to another launch.

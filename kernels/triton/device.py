@@ -45,6 +45,14 @@ def wait_for_inputs(cfg: tl.constexpr) -> None:
 
 
 @triton.jit
+def wait_behind_successor(cfg: tl.constexpr) -> None:
+    """`wait_for_inputs` of a kernel that takes less time than the launch of the next."""
+    if cfg.overlaps:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """float32, rounded to the nearest value of a 16-bit dtype."""
     if _INTERPRETED and dtype == tl.bfloat16:

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ..._spec.variants.triton_small import KV_HEADS, KV_PAIRS
 from .args import clamp, given
-from .device import wait_for_inputs
+from .device import wait_behind_successor
 from .elements import BFLOAT16, FLOAT16, from_float, load_bits, load_integer, store_bits, to_float
 
 _HEADS = tl.constexpr(KV_HEADS)
@@ -131,7 +131,7 @@ def write_part(args: tl.tuple, part: tl.constexpr, cfg: tl.constexpr) -> None:
 
 @triton.jit
 def xsplit_write_kv(args: tl.tuple, cfg: tl.constexpr) -> None:
-    wait_for_inputs(cfg)  # first, so that attention's launch overlaps all of this kernel
+    wait_behind_successor(cfg)
     block = tl.program_id(1)
     if block < args.first_block[VALUES]:
         write_part(args, KEYS, cfg)

@@ -332,13 +332,13 @@ KERNEL {
   using namespace decode;
   BlockShared& shared = *reinterpret_cast<BlockShared*>(dynamic_shared);
   const int warp = warp_id();
-  specialised<kRows <= 16>(args, [&](const Args& args) INLINED {
+  specialised<kRows <= 16>(args, [&](const Args& args, auto hurry) INLINED {
     const auto work = [&](auto& schedule, auto& request, auto& split, auto& rows)
                           INLINED { attend(args, schedule, request, split, rows, warp, shared); };
     if constexpr (kShortOfRegisters) {
-      for_each_split<false, kRuns>(args, work, ParkInWarp<false>{shared.walks[warp]});
+      for_each_split<false, kRuns>(args, hurry, work, ParkInWarp<false>{shared.walks[warp]});
     } else {
-      for_each_split<false, kRuns>(args, work);
+      for_each_split<false, kRuns>(args, hurry, work);
     }
   });
 }

@@ -26,6 +26,12 @@ constexpr int kPitch = kBareFp8                  ? (kRowBytes + 127) / 128 * 128
                                                  : kRowBytes;
 static_assert(kStep == 32 && kWarps == kParts && kStages >= 2 && kStages < kWarps);
 
+// Widening fp8 leaves no time to spare. So the warps that have no row in the softmax do the loading
+// meanwhile, which also saves a barrier. That takes a third stage.
+constexpr bool kLoadsAside = kFp8Dims > 0 && kStages > 2;
+constexpr int kFirstLoader = kLoadsAside ? kWarps / 2 : 0, kLoaders = kWarps - kFirstLoader;
+static_assert(kStages <= kLoaders);
+
 constexpr int kRowGroups = kRows / 8;
 static_assert(kRows == 8 || kRows == 16);
 

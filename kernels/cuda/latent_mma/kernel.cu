@@ -74,10 +74,13 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
     __builtin_assume(__isGlobal(first));
     return first;
   };
+  Stage* const stages = shared.ring.stages;
+  if (kLoadsAside && steps > 0) loader.await(0, stages[0], stages[kStages - 1]);
 #pragma unroll 1
   for (int step = 0, slot = 0, previous = kStages - 1; step < steps; ++step) {
-    Stage& stage = shared.ring.stages[slot];
-    loader.advance(step, stage, shared.ring.stages[previous]);
+    Stage& stage = stages[slot];
+    const int next = slot == kStages - 1 ? 0 : slot + 1;
+    if (!kLoadsAside) loader.await(step, stage, stages[previous]);
     scorer.score(stage, keys.is_fnuz(step), keys.is_fp4(step), shared);
     __syncthreads();
     const bool folds = kFolds && ((step + 1u) % kTileSteps == 0 || step == steps - 1);
@@ -94,7 +97,7 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
         }
       }
     } else {
-      loader.look_ahead(step, stage);
+      loader.work_aside(step, stages[previous], stages[next]);
     }
     __syncthreads();
     if (!kFolds || kTileSteps > 1) output.rescale(shared.rescales);
@@ -117,8 +120,7 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
     } else {
       output.add_values<Stored::kWide>(shared, stage, values, false, fold_half);
     }
-    previous = slot;
-    slot = slot == kStages - 1 ? 0 : slot + 1;
+    previous = slot, slot = next;
   }
 
   if (has_row) {
@@ -143,9 +145,11 @@ KERNEL {
   using namespace latent_mma;
   StepMemory& shared = *reinterpret_cast<StepMemory*>(dynamic_shared);
   const int warp = warp_id();
-  specialised<true>(args, [&](const Args& args) INLINED {
+  constexpr bool kTwoCopiesSpill = kFolds && kRoundsLate && kRows == 16;
+  specialised<!kTwoCopiesSpill>(args, [&](const Args& args, auto hurry) INLINED {
+    // Hurrying would spill in a kernel that widens fp8 for 16 rows.
     for_each_split<kSparse>(
-        args,
+        args, std::conditional_t<kLoadsAside, Hurry<false>, decltype(hurry)>{},
         [&](auto& schedule, auto& request, auto& split, auto& rows)
             INLINED { attend(args, schedule, request, split, rows, warp, shared); },
         ParkInWarp<kSparse>{shared.walks[warp]});

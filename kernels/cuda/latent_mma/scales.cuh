@@ -30,6 +30,13 @@ class ScaleSlot {
       : float_(kept(part * Scales::kPitch + 4 * key)),
         pair_(kept(part * Scales::kPairPitch + key % 8 / 2 * 16 + key / 8 * 4 + key % 2 * 2)) {}
 
+  // That of the key a multiple of eight later.
+  DEVICE ScaleSlot down(unsigned keys) const {
+    ScaleSlot later = *this;
+    later.float_ += 4 * keys, later.pair_ += keys / 8 * 4;
+    return later;
+  }
+
   // Of its word among the key's scales.
   DEVICE static unsigned source(unsigned part, bool fp4) {
     return fp4 ? 4 * part : part / (kFormat == Format::kV4 ? 4 : 2) * 4;

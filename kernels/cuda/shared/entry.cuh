@@ -24,35 +24,44 @@ DEVICE void specialised(const Args& args, Body body) {
   bool rare = !kWorthTwoCopies || args.flags & kRareFlags;
   for_each_rare(args, [&](auto value) { rare |= static_cast<bool>(value); });
   rare |= args.step_keys[0] <= args.max_keys + args.max_extra_keys + kTile;
-  if (rare) return body(args);
+  if (rare) return body(args, Hurry<false>{});
   Args common = args;
   for_each_rare(common, [](auto& value) { value = {}; });
   if (kTakesGroups) __builtin_assume(common.role != kGrouped);  // its line has passes
   common.flags &= ~kRareFlags;
   common.step_keys[0] = INT_MAX;
-  body(common);
+  body(common, Hurry<true>{});
 }
 
-// Asks L2 for the start of each request's table, whose entries are otherwise asked for only once
-// the lengths have arrived. Between a model's layers, both have left L2.
-DEVICE void prefetch_tables(const Args& args) {
-  constexpr int kLineEntries = 32, kMostLines = 512;
-  const int own = (blockIdx.y * gridDim.x + blockIdx.x) * kThreads + threadIdx.x;
-  if (own >= kMostLines) return;
-  if (takes_groups(args) && own * kLineEntries < Prefixes(args).words_before_members())
-    prefetch_to_l2(args.prefixes + own * kLineEntries * 4);
-  // For the private kernel, which starts later.
-  if (takes_groups(args) && own * kLineEntries < args.batch) {
-    prefetch_to_l2(args.seq_lens + own * kLineEntries * 4);
-    if (args.cu_seqlens_q) prefetch_to_l2(args.cu_seqlens_q + own * kLineEntries * 4);
-  }
-  if (args.page_indptr) {
-    if (own * kLineEntries < args.batch) prefetch_to_l2(args.page_indptr + own * kLineEntries * 4);
-    return;
-  }
+constexpr int kLineWords = 32;
+
+// The thread's line of those that L2 is asked for early, if it has one: the start of each request's
+// table. Its entries are otherwise asked for only once the lengths have arrived, and between a
+// model's layers both have left L2.
+DEVICE const char* table_line(const Args& args, int own) {
+  if (args.page_indptr)
+    return own * kLineWords < args.batch ? args.page_indptr + own * kLineWords * 4 : nullptr;
   const int line = divide_small(own, args.batch), request = own - line * args.batch;
-  if (line * kLineEntries < args.table_width)
-    prefetch_to_l2(args.block_table + (request * args.table_stride + line * kLineEntries) * 4);
+  if (line * kLineWords >= args.table_width) return nullptr;
+  return args.block_table + (request * args.table_stride + line * kLineWords) * 4;
+}
+
+// Waits for the inputs, and asks L2 for those that are needed soon.
+DEVICE void open_inputs(const Args& args) {
+  constexpr int kMostLines = 512;
+  const int own = min((blockIdx.y * gridDim.x + blockIdx.x) * kThreads + threadIdx.x, kMostLines);
+  const char* line = opaque(own < kMostLines ? table_line(args, own) : nullptr);
+  if (!follows_groups(args)) wait_here_for_predecessor(args.batch);
+  if (line) prefetch_to_l2(line);
+  if (!takes_groups(args)) return;
+  if (own < kMostLines && own * kLineWords < Prefixes(args).words_before_members())
+    prefetch_to_l2(args.prefixes + own * kLineWords * 4);
+  // For the private kernel, which starts later.
+  if (own < kMostLines && own * kLineWords < args.batch) {
+    prefetch_to_l2(args.seq_lens + own * kLineWords * 4);
+    if (args.cu_seqlens_q) prefetch_to_l2(args.cu_seqlens_q + own * kLineWords * 4);
+  }
+  let_successor_launch();
 }
 
 // Gives the rows of ragged tokens that no request owns the result of no keys, as a merge would.
@@ -94,23 +103,46 @@ struct ParkInWarp {
   }
 };
 
+// Finds the walk's schedule, and is true if it has moved to its first split too. A kernel that
+// hurries does so in a shorter copy of this code, for calls with no prefixes, window or passes.
+template <bool kRuns, bool kSparse, bool kHurries>
+DEVICE bool set_out(const Args& args, Walk<kSparse>& walk, Hurry<kHurries> hurry) {
+  if constexpr (kSparse) {
+    if (reads_lengths<kSparse>(args)) wait_for_predecessor();
+    walk.schedule = Schedule<kSparse>(args);
+    return false;
+  }
+  if (!kHurries || args.role != kUnshared || args.window || args.pass_tokens || args.seq_starts) {
+    open_inputs(args);
+    walk.schedule = Schedule<kSparse>(args, allotted_teams(args));
+    return false;
+  }
+  Args plain = args;
+  plain.role = kUnshared, plain.window = plain.pass_tokens = 0, plain.seq_starts = nullptr;
+  open_inputs(plain);
+  walk.schedule = Schedule<kSparse>(plain, kAllTeams, hurry);
+  return walk.schedule.template next<kRuns>(plain, walk.request, walk.split);
+}
+
 // Calls `work(schedule, request, split, rows)` for each split in which the block has rows.
 // A kernel that is short of registers passes `park`, which moves a Walk into shared memory.
 template <bool kSparse, bool kRuns = false, class Work, class Park = decltype(nullptr)>
-DEVICE void for_each_split(const Args& args, Work work, Park park = nullptr) {
-  const RowTile rows(args);
-  if (reads_lengths<kSparse>(args)) kSparse ? wait_for_predecessor() : wait_for_inputs(args);
-  if (!kSparse) prefetch_tables(args);
-  if (takes_groups(args)) let_successor_launch();
+DEVICE void for_each_split(const Args& args, auto hurry, Work work, Park park = nullptr) {
   // The successor starts no earlier, or calls would queue up on the SMs without end.
   const auto begin = [] {
     if (kSparse) wait_for_predecessor();
     let_successor_launch();
   };
-  Walk<kSparse> walk{rows, Schedule<kSparse>(args, kSparse ? kAllTeams : allotted_teams(args))};
-  while (walk.schedule.template next<kRuns>(args, walk.request, walk.split)) {
+  Walk<kSparse> walk{RowTile(args)};
+  // Where registers allow, the walk sets out within the loop. All that the compiler moves out of
+  // the loop then comes before the wait for the inputs.
+  constexpr bool kParks = !std::is_null_pointer_v<Park>;
+  bool has_split = kParks && set_out<kRuns>(args, walk, hurry);
+  NO_UNROLL for (;; has_split = false) {
+    if (!kParks && !walk.schedule.is_found()) has_split = set_out<kRuns>(args, walk, hurry);
+    if (!has_split && !walk.schedule.template next<kRuns>(args, walk.request, walk.split)) break;
     if (walk.rows.live_rows(args, walk.request) <= 0) continue;
-    if constexpr (std::is_null_pointer_v<Park>) {
+    if constexpr (!kParks) {
       begin();
       work(walk.schedule, walk.request, walk.split, walk.rows);
     } else {

@@ -24,7 +24,7 @@ _TIMES = {
     (16, False): (3.2, 1.06, 2.3),
     (64, False): (6.5, 1.58, 5.0),
     (8, True): (1.7, 1.14, 1.4),
-    (16, True): (2.5, 1.31, 1.4),
+    (16, True): (2.5, 1.24, 1.4),
     (64, True): (5.5, 2.18, 4.5),
 }
 
@@ -55,9 +55,10 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
     }
     # Widening fp8 needs two blocks' warps. Otherwise one block leaves half as much to merge.
     packed, dense = key.cache not in HALVES, key.operator == "mla_decode"
-    stages = 3 if not packed and blocks_per_sm(target) == 2 else 2
     tall = target.has_wgmma and key in LATENT_KEYS
     for rows in (8, 16):
+        # A third stage of fp8 repays its later start only on 16 rows.
+        stages = 3 if (rows == 16 if packed else blocks_per_sm(target) == 2) else 2
         yield Variant(
             f"{family}_r{rows}",
             "cuda",
