@@ -19,8 +19,10 @@ from .merge import MOST_SPLITS_AT_ONCE
 from .rules import UNSPLIT, Balanced, ceil_div
 from .schedule import most_tiles
 
+_SHORT_ROWS = 16
 # Fitted with the paces, on an H200.
 _BYTES_PER_US = 3.9e6
+_TALL_BLOCK_BYTES_PER_US = 35e3  # that one gets from memory while many others read
 _WRITE_US = 0.037  # for a block to write one row
 _WRITTEN_ROWS_PER_US = 1560  # of partial results, where all blocks end together
 _MERGE_US = 2.6
@@ -65,30 +67,31 @@ class _Work(NamedTuple):
         on_sm = ceil_div((teams or passes) * across * per_sm, kernel.blocks)
         if 2 * teams * across * per_sm > kernel.blocks:
             on_sm = per_sm  # blocks that launch behind a merge go wherever they fit
-        turns = on_sm * _SHARED_SM_PACE if on_sm > 1 and per_sm > 1 else on_sm
+        turns = on_sm // per_sm * per_sm * _SHARED_SM_PACE + on_sm % per_sm if per_sm > 1 else on_sm
+        bytes_per_us = _BYTES_PER_US
         if teams:
+            if across == 1 and kernel.rows > _SHORT_ROWS:
+                bytes_per_us = min(bytes_per_us, teams * _TALL_BLOCK_BYTES_PER_US)
+            share = ceil_div(line, teams)
             restarts, row_us, crowding = (passes - 1) // teams, 0.0, 0.0
-            if line != passes * tiles or (tiles > 1 and teams % passes and passes % teams):
+            if line != passes * tiles:
+                # The gaps stand for the restarts.
+                share, restarts = ceil_div(line + kernel.gap * passes, teams), 0
+                cuts = min(teams, line // share)
+                row_us = _MERGE_ROW_US * (cuts + min(cuts, passes))
+            elif tiles > 1 and teams % passes and passes % teams:
                 restarts += 1  # shares begin within requests
                 row_us = _MERGE_ROW_US * (teams + min(teams, passes))
             elif teams > passes:
                 row_us = _EVEN_MERGE_ROW_US * teams
                 crowding = max(0, teams * across * rows / _WRITTEN_ROWS_PER_US - write)
-            busy = ceil_div(line, teams) * tile_us + restarts * (restart_us + write)
+            busy = share * tile_us + restarts * (restart_us + write)
             busy = turns * (busy + write)
             merge = _MERGE_US + row_us * across * rows + crowding
         else:
             mean = turns * (line / passes * tile_us + write) + (on_sm - 1) // per_sm * restart_us
             busy = max(mean, tiles * tile_us + write)
-        return start_us + max(busy, line * tile_bytes / _BYTES_PER_US + write) + merge
-
-    def unsplit_loss(self, teams: int) -> float:
-        """Whole requests' time over that of `teams`, where one fills the table among short ones."""
-        kernel, pace, line = self.kernel, self.pace, self.tiles + self.passes - 1
-        share = ceil_div(line + kernel.gap * self.passes, teams)
-        merge = _MERGE_US + _MERGE_ROW_US * ceil_div(self.tiles, share) * self.row_tiles * self.rows
-        split = pace.start_us + share * pace.tile_us + _WRITE_US * self.rows + merge
-        return self.us(0, line) / split
+        return start_us + max(busy, line * tile_bytes / bytes_per_us + write) + merge
 
 
 class _Teams(NamedTuple):
@@ -108,12 +111,11 @@ def _team_counts(
     half = even_teams(max(1, each // 2 * passes), passes, costs)
     counts = {_Teams(half, most // 2), _Teams(most * known, most)}
     counts |= {_Teams(even_teams(most, passes, costs), most), _Teams(each * passes, most)}
-    if each == 3:
-        counts.add(_Teams(2 * passes, most))  # half of three would be no split
     split = sorted(
         {_Teams(even, uneven if adapts else even) for even, uneven in counts if even > 1}
     )
-    if split and not known and work.unsplit_loss(most) > _MOST_UNSPLIT_LOSS:
+    one_long = work.tiles + passes - 1
+    if split and not known and work.us(0, one_long) > _MOST_UNSPLIT_LOSS * work.us(most, one_long):
         return split
     return [_Teams(), *split]
 
