@@ -70,7 +70,12 @@ MODELS = {
     ),
 }  # fmt: skip
 MODELS["llama-8b-shared"] = replace(
-    MODELS["llama-8b"], cache_gib=4, batches={"64 x (8K + 256)": [8192 + 256] * 64}, prompt=8192
+    MODELS["llama-8b"],
+    cache_gib=4,
+    # vLLM does not start unless one request of the greatest length fits in the cache.
+    config=MODELS["llama-8b"].config | {"max_position_embeddings": 16384},
+    batches={"64 x (8K + 256)": [8192 + 256] * 64},
+    prompt=8192,
 )
 
 
@@ -90,7 +95,7 @@ def _start(model: Model, backend: str, folder: str) -> Any:
 
     skip_slow_start()
     shared = {"vocab_size": _VOCABULARY, "max_position_embeddings": 65536, "dtype": "bfloat16"}
-    Path(folder, "config.json").write_text(json.dumps(model.config | shared))
+    Path(folder, "config.json").write_text(json.dumps(shared | model.config))
     sizes = sorted({len(lens) for lens in model.batches.values()})
     return LLM(
         folder,

@@ -14,7 +14,7 @@ from .summary import factor
 PAGES = ("README.md", "docs/performance.md", "docs/gate.md", "docs/serving.md")
 _PLOTS = "docs/plots"
 # A report's kind, and what follows the device in its file name.
-_KINDS = {"survey": (), "studies": (), "model": ("tuned",), "real_input": ()}
+_KINDS = {"survey": (), "studies": (), "model": ("tuned",)}
 _OTHERS, _ENGINES = "other devices", "engine_step"
 _NO_REPORT = "No report of this is stored in `perf/results`."
 
@@ -27,6 +27,9 @@ def stored_reports(folder: Path) -> dict[str, Record]:
     device = max(surveys, key=lambda survey: survey["date"])["device"]
     paths = {kind: folder / reports.file_name(kind, device, *rest) for kind, rest in _KINDS.items()}
     found = {kind: reports.read(path, kind) for kind, path in paths.items() if path.exists()}
+    # Errors hardly depend on the device, so any one's will do.
+    for path in sorted(folder.glob("real_input-*.json"))[:1]:
+        found["real_input"] = reports.read(path, "real_input")
     others = {survey["device"]: survey for survey in surveys if survey["device"] != device}
     steps = {p.name: reports.read(p, _ENGINES) for p in sorted(folder.glob(f"{_ENGINES}-*.json"))}
     return found | {_OTHERS: others} | ({_ENGINES: steps} if steps else {})
