@@ -332,13 +332,16 @@ KERNEL {
   using namespace decode;
   BlockShared& shared = *reinterpret_cast<BlockShared*>(dynamic_shared);
   const int warp = warp_id();
-  specialised<kRows <= 16>(args, [&](const Args& args, auto hurry) INLINED {
-    const auto work = [&](auto& schedule, auto& request, auto& split, auto& rows)
-                          INLINED { attend(args, schedule, request, split, rows, warp, shared); };
-    if constexpr (kShortOfRegisters) {
-      for_each_split<false, kRuns>(args, hurry, work, ParkInWarp<false>{shared.walks[warp]});
-    } else {
-      for_each_split<false, kRuns>(args, hurry, work);
-    }
-  });
+  // A second copy would spill at the greatest width on sm_80.
+  specialised<kRows <= 16 && (kValueDims <= 256 || kHasDependentLaunch)>(
+      args, [&](const Args& args, auto hurry) INLINED {
+        const auto work = [&](auto& schedule, auto& request, auto& split, auto& rows) INLINED {
+          attend(args, schedule, request, split, rows, warp, shared);
+        };
+        if constexpr (kShortOfRegisters) {
+          for_each_split<false, kRuns>(args, hurry, work, ParkInWarp<false>{shared.walks[warp]});
+        } else {
+          for_each_split<false, kRuns>(args, hurry, work);
+        }
+      });
 }

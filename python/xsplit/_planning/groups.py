@@ -27,9 +27,9 @@ from .scratch import Scratch, most_slots
 _BY_POSITION = frozenset({"window", "seq_starts", "draft_mask", "rel_bias", "alibi_slopes"})
 
 # An SM's time for a full pass of a group's keys, over that for as many private keys. By operator,
-# and by whether the cache is narrower than 16 bits. Fitted on an H100.
+# and by whether the cache is narrower than 16 bits. Fitted on an H100 and an H200.
 _PACE = {
-    ("decode", False): 1.7,
+    ("decode", False): 1.95,
     ("decode", True): 2.3,
     ("mla_decode", False): 0.7,
     ("mla_decode", True): 1.4,
