@@ -14,7 +14,7 @@ from .summary import factor
 PAGES = ("README.md", "docs/performance.md", "docs/gate.md", "docs/serving.md")
 _PLOTS = "docs/plots"
 # A report's kind, and what follows the device in its file name.
-_KINDS = {"survey": (), "studies": (), "model": ("tuned",)}
+_KINDS = {"survey": (), "studies": (), "model": ("tuned",), "twins": ()}
 _OTHERS, _ENGINES = "other devices", "engine_step"
 _NO_REPORT = "No report of this is stored in `perf/results`."
 
@@ -42,14 +42,14 @@ def _paragraphs(*texts: str) -> str:
 def _setup(report: Record) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     left_out = [
-        f"- {case}, {step}: `{reason.replace('`', '')}`"
-        for case, failures in report.get("left_out", {}).items()
-        for step, reason in failures.items()
+        f"- {case}: {'; '.join(steps)}" for case, steps in report.get("left_out", {}).items()
     ]
     return _paragraphs(
         f"Measured on one {report['device']} on {report['date']}, by `{report['command']}`.\n"
         f"Versions: {versions}.",
-        "\n".join(["These steps failed, and are left out:\n", *left_out]) if left_out else "",
+        "\n".join(["Left out, for reasons that the report gives:\n", *left_out])
+        if left_out
+        else "",
     )
 
 
@@ -138,6 +138,13 @@ def _real_input(report: Record) -> str:
     return _paragraphs(f"{source}\n{_setup(report)}", table(real_input.rows(report)))
 
 
+def _twins(report: Record) -> str:
+    cases = report["cases"].values()
+    base, *twins = next(iter(cases))
+    rows = [[twin, factor(geometric_mean(us[twin] / us[base] for us in cases))] for twin in twins]
+    return _paragraphs(_setup(report), table([["twin", "time"], *rows]))
+
+
 def _engine_gains(report: Record) -> dict[str, float]:
     """By batch, over the engine's own backend, which a report lists second."""
     ours, theirs, *_ = report["step_ms"].values()
@@ -170,6 +177,7 @@ _BLOCKS: dict[str, tuple[str, Callable[[Record], str]]] = {
     "groups": ("survey", _groups),
     "cases": ("survey", lambda survey: table(summary.case_rows(survey))),
     _OTHERS: (_OTHERS, _other_devices),
+    "twins": ("twins", _twins),
     "model": ("model", _model),
     "studies": ("studies", _setup),
     "split counts": ("studies", _sweep),

@@ -148,8 +148,10 @@ class Schedule {
     passes = cuts_queries(args) ? warp_sum(passes) : u32(args.batch);
     longest = warp_max(longest);
     // A call's time shows this arithmetic only if its line is short, and 32 bits then suffice.
-    if (kHurries && (total_ + kGap * passes) * (args.teams + 1) + args.min_tiles * passes < kSmall)
-      return cut_line<int>(args, allotted, passes, longest, first, load_of);
+    if constexpr (kHurries) {
+      if ((total_ + kGap * passes) * (args.teams + 1) + args.min_tiles * passes < kSmall)
+        return cut_line<int>(args, allotted, passes, longest, first, load_of);
+    }
     cut_line<u64>(args, allotted, passes, longest, first, load_of);
   }
 

@@ -275,7 +275,8 @@ def test_reports_become_the_pages(perf, baseline, tmp_path):
     shutil.copy(ROOT / "README.md", root)
     assert main(["page", "--results", str(tmp_path), "--root", str(root)]) == 0
     text = (root / "docs" / "performance.md").read_text("utf-8")
-    assert "slower than the best rival in: qwen3-b1-4k (0.50x)." in text and "No report" not in text
+    assert "slower than the best rival in: qwen3-b1-4k (0.50x)." in text
+    assert text.count("No report") == 1  # the twins'
     assert text.count("does not have this study") == 1 and "| 5, pin | " in text
     assert "Only one GPU has been timed." in text
     assert "slower in 1 of the 6 cases" in (root / "README.md").read_text("utf-8")
