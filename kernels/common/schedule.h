@@ -30,8 +30,7 @@ struct Load {
   DEVICE Count with_gaps(u32 gap) const { return tiles + gap * passes; }
 };
 
-// Whether to spend more code on an earlier start.
-template <bool>
+// Spends more code on an earlier start.
 struct Hurry {};
 
 template <bool kSparse>
@@ -43,18 +42,10 @@ class Schedule {
   DEVICE bool is_found() const { return request_ >= 0; }
 
   // Only the first `allotted` teams share the line, where another kernel needs the rest of the GPU.
-  template <bool kHurries = false>
-  DEVICE explicit Schedule(const Args& args, u32 allotted = kAllTeams, Hurry<kHurries> = {}) {
-    if (!cuts_queries(args) && never_splits(args)) {
-      deal_requests(args);
-    } else if (block_y() >= allotted) {
-      return;
-    } else if (cuts_queries(args)) {
-      find_share<false>(args, allotted, [&](int index) { return load_of_passes(args, index); });
-    } else if (args.batch > 1 || !find_lone_share(args)) {
-      find_share<kHurries>(args, allotted, [&](int index) { return load_of_whole(args, index); });
-    }
+  DEVICE explicit Schedule(const Args& args, u32 allotted = kAllTeams) {
+    find<false>(args, allotted);
   }
+  DEVICE Schedule(const Args& args, Hurry) { find<true>(args, kAllTeams); }
 
   // Moves to the block's next split, if it has one. With kRuns, that stands for all the fixed
   // splits of the request that the block takes in a row.
@@ -64,7 +55,7 @@ class Schedule {
       request = Request::load<kSparse>(args, request_);
       if (cuts_queries(args) && !enter_pass(args, request)) continue;
       int2 from, to;
-      const bool found = (kFolds ? spreads(args) : args.mode == kBalanced)
+      const bool found = (kFolds ? request.cost() > most_unspread_ : args.mode == kBalanced)
                              ? cut_share(args, request, split, from, to)
                              : take_fixed<kRuns>(args, request, split, from, to);
       if (!found) continue;
@@ -86,6 +77,19 @@ class Schedule {
   }
 
  private:
+  template <bool kHurries>
+  DEVICE void find(const Args& args, u32 allotted) {
+    if (!cuts_queries(args) && never_splits(args)) {
+      deal_requests(args);
+    } else if (block_y() >= allotted) {
+      return;
+    } else if (cuts_queries(args)) {
+      find_share<false>(args, allotted, [&](int index) { return load_of_passes(args, index); });
+    } else if (args.batch > 1 || !find_lone_share(args)) {
+      find_share<kHurries>(args, allotted, [&](int index) { return load_of_whole(args, index); });
+    }
+  }
+
   DEVICE static bool cuts_queries(const Args& args) { return args.pass_tokens; }
 
   DEVICE static bool never_splits(const Args& args) {
@@ -96,11 +100,6 @@ class Schedule {
   DEVICE void deal_requests(const Args& args) {
     request_ = block_y(), teams_ = 0;
     share_ = request_ < args.batch ? __INT_MAX__ : 0;
-  }
-
-  // The total is 0 where the line was never summed, and that is not spread.
-  DEVICE bool spreads(const Args& args) const {
-    return kFolds && total_ - 1 < u32(args.spread_limit);
   }
 
   DEVICE u64 share_begin(u32 team) const { return divide(team * total_, teams_); }
@@ -130,6 +129,7 @@ class Schedule {
     const int teams = clamp(divide_small(cost, least), 1, args.teams);
     const int begin = divide_small(team * cost, teams);
     total_ = cost, teams_ = teams;
+    if (kFolds && cost <= args.spread_limit) most_unspread_ = 0;
     if (team < teams) offset_ = -begin, share_ = divide_small((team + 1) * cost, teams) - begin;
     return true;
   }
@@ -163,10 +163,10 @@ class Schedule {
   DEVICE void cut_line(const Args& args, u32 allotted, Number passes, Number longest,
                        Load<Count> first, LoadOf load_of) {
     const Number tiles = total_;
-    const bool uneven = cuts_queries(args) || tiles != passes * longest;
+    const bool uneven = cuts_queries(args) || tiles != u64(passes) * longest;
     u32 most = uneven ? args.teams : args.even_teams;
     if (allotted < most) most = uneven ? allotted : evened(args, allotted);
-    const int gap = uneven && !spreads(args) ? kGap : 0;
+    const int gap = uneven ? kGap : 0;
     const Number teams = live_teams<Number>(args, most, tiles, passes, gap);
     teams_ = teams;
     // Dealt requests would share slots, and a private part needs one even when it is whole.
@@ -175,6 +175,8 @@ class Schedule {
     if (block_y() >= teams_) return;
     const Number line = tiles + gap * passes, team = block_y();
     gap_ = gap, total_ = line;
+    // A request that fits a share would gain less from spreading than it costs the finisher.
+    if (kFolds && tiles <= args.spread_limit) most_unspread_ = gap ? quotient(line, teams) : 0;
     const Number begin = quotient(team * line, teams);
     share_ = quotient((team + 1) * line, teams) - begin;
     find_request(args, begin, first.with_gaps(gap_), load_of);
@@ -188,7 +190,7 @@ class Schedule {
   template <class Number>
   DEVICE static bool stay_whole(const Args& args, Number teams, Number tiles, Number longest) {
     const Number turns = divide_small(args.batch - 1, args.teams) + 1;
-    return args.split_tiles && turns * longest * u64(teams) <= tiles + args.split_tiles * teams;
+    return args.split_tiles && u64(turns) * longest * teams <= tiles + args.split_tiles * teams;
   }
 
   template <class Number>
@@ -279,6 +281,7 @@ class Schedule {
   i64 offset_ = 0;  // where the current pass begins, from the start of the share
   u32 teams_ = 0;   // that share the line; 0 where requests are dealt
   int gap_ = 0, request_ = 0;
-  int query_ = 0;    // the current pass's first, within its request
-  int number_ = -1;  // the current pass's next split
+  int query_ = 0;                    // the current pass's first, within its request
+  int number_ = -1;                  // the current pass's next split
+  int most_unspread_ = __INT_MAX__;  // a request with more tiles is spread
 };

@@ -42,7 +42,7 @@ def route(*arguments, **options):
 def busiest_teams_keys(shape, policy, keys):
     _, problem, layout = laid_out(shape, policy, 1, keys)
     (only,) = layout.passes(problem, [Queries(range(1), Extent(0, keys))])
-    assert not only.spread_tiles
+    assert not only.spread
     tiles = [0] * only.route.teams
     for split in only.splits:
         tiles[split.team] += len(split.tiles)

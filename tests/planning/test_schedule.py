@@ -18,7 +18,7 @@ from xsplit._planning.kernels import split_kernels, target_of
 from xsplit._planning.plan import layout_for, make_plan
 from xsplit._planning.policies import POLICIES
 from xsplit._planning.rules import Balanced, Positional, parse_schedule
-from xsplit._planning.schedule import Extent, Queries, dense_extent, split_batch
+from xsplit._planning.schedule import Extent, Line, Queries, dense_extent, split_batch
 from xsplit._planning.stored import Choices
 from xsplit._problem.problem import Problem
 from xsplit._spec.targets import NAMED_DEVICES, TARGETS
@@ -89,6 +89,10 @@ extents = st.one_of(
 )
 
 
+def split(rule, batch, teams, gap):
+    return split_batch(rule, batch, 64, Line.of(rule, batch, 64, teams, gap))
+
+
 @seeded
 @given(
     st.sampled_from(RULES),
@@ -97,7 +101,7 @@ extents = st.one_of(
     st.integers(0, 4),
 )
 def test_every_tile_is_in_exactly_one_split(rule, batch, teams, gap):
-    for extent, splits in zip(batch, split_batch(rule, batch, 64, teams, gap), strict=True):
+    for extent, splits in zip(batch, split(rule, batch, teams, gap), strict=True):
         assert [t for s in splits for t in s.tiles] == list(
             range(extent.begin // 64, -(-extent.end // 64))
         )
@@ -247,7 +251,7 @@ def test_a_targets_own_costs_steer_its_grids(monkeypatch):
 
 def test_a_share_of_many_short_requests_has_fewer_tiles():
     def first_share(lens, gap):
-        splits = split_batch(Balanced(64), [Extent(0, n) for n in lens], 64, 2, gap)
+        splits = split(Balanced(64), [Extent(0, n) for n in lens], 2, gap)
         return len(splits[0][0].tiles)
 
     ragged = [64 * 80] + [64 * 2] * 10

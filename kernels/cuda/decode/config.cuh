@@ -20,6 +20,7 @@ constexpr int kRowGroups = kRows / 8;
 constexpr int kOutputPitch = kValueDims + 4;
 
 using Scores = float[kRowGroups][4];
+using StepScores = Scores[kKeyRuns];
 using Weights = uint2[kRowGroups];
 using Output = OutputTile<kValueDims, kRowGroups>;
 

@@ -112,13 +112,19 @@ struct Softmax {
     for (auto& pair : maxima) pair[0] = pair[1] = kLowest;
   }
 
-  // Turns scores into the B operand of the product with the values.
-  DEVICE void weigh(const Scores& scores, Output& output, Weights& weights) {
+  // Before weigh().
+  DEVICE void cover(const StepScores& scores, Output& output) {
     bool rises = false;
-#pragma unroll
-    for (int i = 0; i < 4 * kRowGroups; ++i) rises |= scores[i / 4][i % 4] > maxima[i / 4][i % 2];
+    UNROLL for (const Scores& run : scores) {
+      UNROLL for (int i = 0; i < 4 * kRowGroups; ++i) rises |=
+          run[i / 4][i % 4] > maxima[i / 4][i % 2];
+    }
     // Rare after the first tiles, and skipping it changes no bit.
     if (__any_sync(kAllLanes, rises)) raise_maxima(scores, output);
+  }
+
+  // Turns a run's scores into the B operand of the product with the values.
+  DEVICE void weigh(const Scores& scores, Weights& weights) {
 #pragma unroll
     for (int n = 0; n < kRowGroups; ++n) {
       float p[4];
@@ -150,13 +156,15 @@ struct Softmax {
   }
 
  private:
-  DEVICE void raise_maxima(const Scores& scores, Output& output) {
+  DEVICE void raise_maxima(const StepScores& scores, Output& output) {
 #pragma unroll
     for (int n = 0; n < kRowGroups; ++n) {
       float factors[2];
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        float highest = fmaxf(maxima[n][c], fmaxf(scores[n][c], scores[n][c + 2]));
+        float highest = maxima[n][c];
+        UNROLL for (const Scores& run : scores) highest =
+            fmaxf(highest, fmaxf(run[n][c], run[n][c + 2]));
 #pragma unroll
         for (int reach = 4; reach < 32; reach *= 2) {
           highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, reach));
@@ -170,15 +178,17 @@ struct Softmax {
   }
 };
 
-// For a run of keys. `present` has all bits set if all the step's keys were read.
+// `present` has all bits set if all the step's keys were read.
 DEVICE void apply_options(const Args& args, const Request& request, const BlockShared& shared,
-                          int first_key, unsigned present, Scores& scores) {
+                          PlainKeys plain, int first_key, unsigned present, StepScores& scores) {
   const auto for_each_score = [&](auto change) {
 #pragma unroll
-    for (int i = 0; i < 4 * kRowGroups; ++i) {
-      const int r = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
-      const int key = first_key + lane_id() / 4 + i / 2 % 2 * 8;
-      scores[i / 4][i % 4] = change(r, key, scores[i / 4][i % 4]);
+    for (int run = 0; run < kKeyRuns; ++run) {
+      UNROLL for (int i = 0; i < 4 * kRowGroups; ++i) {
+        const int r = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
+        const int key = first_key + kRunKeys * run + lane_id() / 4 + i / 2 % 2 * 8;
+        scores[run][i / 4][i % 4] = change(r, key, scores[run][i / 4][i % 4]);
+      }
     }
   };
   for_each_score([&](int r, int, float s) { return s * shared.scales[r]; });
@@ -186,7 +196,7 @@ DEVICE void apply_options(const Args& args, const Request& request, const BlockS
   if (args.alibi_slopes) {
     for_each_score([&](int r, int key, float s) { return with_alibi(shared.options[r], key, s); });
   }
-  if (!PlainKeys(args, request).hold(first_key, kRunKeys) || present != kAllLanes) {
+  if (!plain.hold(first_key, kWarpKeys) || present != kAllLanes) {
     for_each_score([&](int r, int key, float s) {
       if (!(present >> (key - first_key) & 1)) return -kInfinity;
       return masked_and_biased(args, request, shared.options[r], key, s);
@@ -204,7 +214,7 @@ class QueryGroup {
   }
 
   DEVICE void store(const Args& args, const Request& request, int n, BlockShared& shared) {
-    float scale = args.scale * k_scale_ * kLog2e;
+    float scale = args.scale * k_scale_ * (kLog2e * Stage::kKeyShortfall);
     if constexpr (kWidens) scale *= tile_.rescale_to_float16(args);
 #pragma unroll
     for (int i = 0; i < kKeyDims / 16; ++i) shared.queries[n][i][lane_id()] = tile_.steps[i];
@@ -282,6 +292,7 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
   if (warp < kRowGroups) group.store(args, request, warp, shared);
   __syncthreads();
 
+  const PlainKeys plain(args, request);
   int step = 0, stage = 0;
   NO_UNROLL for (int later = 0; later < (kRuns ? split.count : 1); ++later) {
     int end = steps;
@@ -296,17 +307,16 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
       __syncwarp();
       const int next_page = loader.copied_page(step + kStages, own, stage);
 
-      Scores scores[kKeyRuns] = {};
+      StepScores scores = {};
       const auto queries = [&](int n, int i) { return shared.queries[n][i][lane_id()]; };
       UNROLL for (int run = 0; run < kKeyRuns; ++run) own.stages[stage].score(run, queries,
                                                                               scores[run]);
+      apply_options(args, request, shared, plain, first_key + step * kTile, own.present[stage],
+                    scores);
+      softmax.cover(scores, output);
       UNROLL for (int run = 0; run < kKeyRuns; ++run) {
-        const unsigned present =
-            __funnelshift_r(own.present[stage], own.present[stage], kRunKeys * run);
-        apply_options(args, request, shared, first_key + step * kTile + kRunKeys * run, present,
-                      scores[run]);
         Weights weights;
-        softmax.weigh(scores[run], output, weights);
+        softmax.weigh(scores[run], weights);
         own.stages[stage].add_values(run, weights, output);
       }
 
@@ -332,16 +342,13 @@ KERNEL {
   using namespace decode;
   BlockShared& shared = *reinterpret_cast<BlockShared*>(dynamic_shared);
   const int warp = warp_id();
-  // A second copy would spill at the greatest width on sm_80.
-  specialised<kRows <= 16 && (kValueDims <= 256 || kHasDependentLaunch)>(
-      args, [&](const Args& args, auto hurry) INLINED {
-        const auto work = [&](auto& schedule, auto& request, auto& split, auto& rows) INLINED {
-          attend(args, schedule, request, split, rows, warp, shared);
-        };
-        if constexpr (kShortOfRegisters) {
-          for_each_split<false, kRuns>(args, hurry, work, ParkInWarp<false>{shared.walks[warp]});
-        } else {
-          for_each_split<false, kRuns>(args, hurry, work);
-        }
-      });
+  specialised<Entry::XSPLIT_ENTRY>(args, [&](const Args& args, auto hurries) INLINED {
+    const auto work = [&](auto& schedule, auto& request, auto& split, auto& rows)
+                          INLINED { attend(args, schedule, request, split, rows, warp, shared); };
+    if constexpr (kShortOfRegisters) {
+      for_each_split<false, kRuns>(args, hurries, work, ParkInWarp<false>{shared.walks[warp]});
+    } else {
+      for_each_split<false, kRuns>(args, hurries, work);
+    }
+  });
 }

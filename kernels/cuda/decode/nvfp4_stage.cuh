@@ -13,40 +13,67 @@ namespace decode {
 template <Element kType>
 class Nvfp4Stage {
  public:
-  // Scales are raised by as much as float16 holds, so that few products are subnormal.
-  static constexpr float kValueShortfall = 128;
+  static constexpr float kKeyShortfall = 0x1p14f, kValueShortfall = kKeyShortfall;
 
-  // Each lane finds one key and its value.
+  // Each lane finds one key and copies its scales. Four neighbouring lanes copy a key's codes.
   class Planes {
    public:
-    DEVICE Planes(const Args& args, int kv_head)
-        : keys_(args.k + kv_head * args.k_head_stride),
-          values_(args.v + kv_head * args.v_head_stride),
-          key_scales_(args.k_block_scales + kv_head * args.k_block_scales_head_stride),
-          value_scales_(args.v_block_scales + kv_head * args.v_block_scales_head_stride) {}
+    DEVICE Planes(const Args& a, int kv_head)
+        : keys_(opaque(a.k + kv_head * a.k_head_stride + own_byte())),
+          values_(opaque(a.v + kv_head * a.v_head_stride + own_byte())),
+          key_scales_(opaque(a.k_block_scales + kv_head * a.k_block_scales_head_stride)),
+          value_scales_(opaque(a.v_block_scales + kv_head * a.v_block_scales_head_stride)) {}
 
     // Returns whether the lane's key is read.
-    DEVICE bool copy(const Args& a, int page, int key, Nvfp4Stage& to) const {
-      const bool unaligned = a.flags & kUnaligned;
-      const auto find = [&](const char* plane, uint64_t page_stride, uint64_t token_stride) {
-        return locate_key(a, plane, page_stride, token_stride, page, key);
-      };
-      const auto copy_scales = [&](RowScales& own, Source from) {
-        unaligned ? copy_unaligned(shared_address(&own), from.bytes, sizeof own, from.present)
-                  : copy_async<sizeof own>(shared_address(&own), from.bytes, from.present);
-      };
-      const Source row = find(keys_, a.k_page_stride, a.k_token_stride);
-      copy_rows<kPitch>(shared_address(to.keys_), row, unaligned);
-      copy_scales(to.key_scales_[lane_id()],
-                  find(key_scales_, a.k_block_scales_page_stride, a.k_block_scales_token_stride));
-      copy_rows<kPitch>(shared_address(to.values_),
-                        find(values_, a.v_page_stride, a.v_token_stride), unaligned);
-      copy_scales(to.value_scales_[lane_id()],
-                  find(value_scales_, a.v_block_scales_page_stride, a.v_block_scales_token_stride));
-      return row.present;
+    DEVICE bool copy(const Args& a, unsigned page, int key, Nvfp4Stage& to) const {
+      const Slot own = {page, place_in_page(a, key)};
+      a.flags& kUnaligned ? copy_all<true>(a, own, to) : copy_all<false>(a, own, to);
+      return page < a.pages;
     }
 
    private:
+    static constexpr int kRowLanes = 4, kRowsAtOnce = kLanes / kRowLanes;
+
+    struct Slot {
+      unsigned page, within;
+    };
+
+    DEVICE static int own_byte() { return lane_id() % kRowLanes * 16; }
+
+    template <bool kUnalignedCache>
+    DEVICE void copy_all(const Args& a, Slot own, Nvfp4Stage& to) const {
+      const auto copy_bytes = [&](auto bytes, uint32_t place, Slot slot, const char* plane,
+                                  uint64_t page_stride, uint64_t token_stride) {
+        const bool present = slot.page < a.pages;
+        if constexpr (kUnalignedCache) {
+          copy_unaligned(place, plane + slot.page * page_stride + slot.within * token_stride, bytes,
+                         present);
+        } else {
+          // The host counts a cache as unaligned if a stride needs more than 32 bits.
+          const char* page = opaque(plane + multiply_wide(slot.page, page_stride));
+          copy_async<bytes>(place, page + multiply_wide(slot.within, token_stride), present);
+        }
+      };
+      const auto first = TileAddress<kPitch>::of(shared_address(to.keys_), lane_id() / kRowLanes,
+                                                 lane_id() % kRowLanes);
+#pragma unroll(kUnalignedCache ? 1 : kRowLanes)
+      for (int down = 0; down < kWarpKeys; down += kRowsAtOnce) {
+        const int row = down + lane_id() / kRowLanes;
+        const Slot slot = {from_lane(own.page, row), from_lane(own.within, row)};
+        UNROLL for (int byte = 0; byte < kPitch; byte += 16 * kRowLanes) {
+          const uint32_t place = first.along(byte).down(down).bits;
+          copy_bytes(Constant<16>{}, place, slot, keys_ + byte, a.k_page_stride, a.k_token_stride);
+          copy_bytes(Constant<16>{}, place + sizeof to.keys_, slot, values_ + byte, a.v_page_stride,
+                     a.v_token_stride);
+        }
+      }
+      constexpr Constant<sizeof(RowScales)> kScaleBytes;
+      copy_bytes(kScaleBytes, shared_address(to.key_scales_ + lane_id()), own, key_scales_,
+                 a.k_block_scales_page_stride, a.k_block_scales_token_stride);
+      copy_bytes(kScaleBytes, shared_address(to.value_scales_ + lane_id()), own, value_scales_,
+                 a.v_block_scales_page_stride, a.v_block_scales_token_stride);
+    }
+
     const char *keys_, *values_, *key_scales_, *value_scales_;
   };
 
@@ -70,8 +97,8 @@ class Nvfp4Stage {
     const uint32_t own_blocks = lane_id() & 2 ? 0x31 : 0x20;
     UNROLL for (int i = 0; i < kSpans; ++i) {
       const uint4 m = load_matrices(keys.along(32 * i).bits);
-      const uint32_t above = raised<false>(permute_bytes(upper.words[i], own_blocks));
-      const uint32_t below = raised<false>(permute_bytes(lower.words[i], own_blocks));
+      const uint32_t above = two_scales<false>(permute_bytes(upper.words[i], own_blocks));
+      const uint32_t below = two_scales<false>(permute_bytes(lower.words[i], own_blocks));
       const auto multiply = [&](int step, uint4 a, uint4 b) {
         UNROLL for (int n = 0; n < kRowGroups; ++n) {
           mma<kProduct>(scores[n], {a.x, b.x, a.y, b.y}, queries(n, step));
@@ -81,7 +108,6 @@ class Nvfp4Stage {
       multiply(4 * i, widen(m.x, twice<0>(above)), widen(m.y, twice<0>(below)));
       multiply(4 * i + 2, widen(m.z, twice<1>(above)), widen(m.w, twice<1>(below)));
     }
-    UNROLL for (int i = 0; i < 4 * kRowGroups; ++i) scores[i / 4][i % 4] *= kValueShortfall;
   }
 
   // Transposed, a word is the four dims from 4g on, of every 32, of keys 2t and 2t + 1.
@@ -99,8 +125,8 @@ class Nvfp4Stage {
         output.multiply<kProduct>(step, {a.x, a.y, b.x, b.y}, weights);
         output.multiply<kProduct>(step + 1, {a.z, a.w, b.z, b.w}, weights);
       };
-      add(4 * i, widen(m.x, raised<false>(first)), widen(m.z, raised<false>(second)));
-      add(4 * i + 2, widen(m.y, raised<true>(first)), widen(m.w, raised<true>(second)));
+      add(4 * i, widen(m.x, two_scales<false>(first)), widen(m.z, two_scales<false>(second)));
+      add(4 * i + 2, widen(m.y, two_scales<true>(first)), widen(m.w, two_scales<true>(second)));
     }
   }
 
@@ -128,10 +154,9 @@ class Nvfp4Stage {
     RowScales rows[2];
   };
 
-  // Two block scales, times 2^14 / kValueShortfall.
   template <bool kHigh>
-  DEVICE static uint32_t raised(uint32_t bytes) {
-    return multiply_pairs<kProduct>(widen_to_float16<Element::kE4m3fn, kHigh>(bytes), 0x58005800);
+  DEVICE static uint32_t two_scales(uint32_t bytes) {
+    return widen_to_float16<Element::kE4m3fn, kHigh>(bytes);
   }
 
   // In this form the assembler makes it an operand's swizzle, and no instruction.

@@ -9,7 +9,8 @@ namespace decode {
 template <Element kType>
 class PlainStage {
  public:
-  static constexpr float kValueShortfall = kShortfall<kType>;
+  // The factors by which scores and outputs come out too small.
+  static constexpr float kKeyShortfall = 1, kValueShortfall = kShortfall<kType>;
 
   // Lanes 0 to 15 each find a key, and the others its value.
   class Planes {

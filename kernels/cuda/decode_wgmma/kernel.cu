@@ -168,7 +168,7 @@ DEVICE void run(const Args& args, Shared& shared) {
 
   if (warp < kGroupWarps) {
     if constexpr (kDealsRegisters) shrink_registers<kLoaderRegisters>();
-    specialised<true>(args, [&](const Args& args, auto) {
+    specialised<Entry::kTwoCopies>(args, [&](const Args& args, auto) {
       if (warp == 0) {
         find_splits(args, shared);
       } else if (warp == 1) {

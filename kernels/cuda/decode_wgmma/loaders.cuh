@@ -20,7 +20,7 @@ DEVICE void find_splits(const Args& args, Shared& shared) {
     rings_ready = true;
   };
   for_each_split<false>(
-      args, Hurry<true>{}, [&](auto& schedule, auto& request, auto& split, auto& rows) {
+      args, std::true_type{}, [&](auto& schedule, auto& request, auto& split, auto& rows) {
         const PageTable table(args, request, split);
         wait_for_rings();
         Job& job = shared.jobs.reserve(job_turn);

@@ -26,22 +26,24 @@ constexpr int kPitch = kBareFp8                  ? (kRowBytes + 127) / 128 * 128
                                                  : kRowBytes;
 static_assert(kStep == 32 && kWarps == kParts && kStages >= 2 && kStages < kWarps);
 
-// Widening fp8 leaves no time to spare. So the warps that have no row in the softmax do the loading
-// meanwhile, which also saves a barrier. That takes a third stage.
-constexpr bool kLoadsAside = kFp8Dims > 0 && kStages > 2;
+// Widening fp8, or many rows, leave no time to spare. So the warps that have no row in the softmax
+// do the loading meanwhile, which also saves a barrier.
+constexpr bool kLoadsAside = XSPLIT_LOADS_ASIDE;
 constexpr int kFirstLoader = kLoadsAside ? kWarps / 2 : 0, kLoaders = kWarps - kFirstLoader;
-static_assert(kStages <= kLoaders);
+static_assert(kStages <= kLoaders && (!kLoadsAside || kStages > 2));
 
 constexpr int kRowGroups = kRows / 8;
-static_assert(kRows == 8 || kRows == 16);
+static_assert(kRows == 8 || kRows == 16 || (kRows == 32 && !kFolds));
 
 // A slice is two parts, and the first slices also have 32 bytes of the dims that only keys have.
 constexpr int kSlices = 4, kSliceParts = kParts / kSlices, kTailDims = kBareFp8 ? 32 : 16;
 constexpr int kSliceDims = kSliceParts * kPartDims;
 constexpr int kTailSlices = (kKeyDims - kValueDims) / kTailDims;
 
-// In the softmax, eight threads share a row, with four keys each.
+// In the softmax, eight threads share a row, with four keys each. At most half of the warps take
+// part, so a thread may have several rows, kRowsAtOnce apart.
 constexpr int kRowThreads = kStep / 4;
+constexpr int kRowsAtOnce = kRows < 16 ? kRows : 16, kOwnRows = kRows / kRowsAtOnce;
 constexpr int kScorePitch = kStep + 4, kWeightPitch = kStep + 8, kOutputPitch = kValueDims + 4;
 // The threads that bring a row's query, and write its result.
 constexpr int kRowWorkers = kThreads / kRows;

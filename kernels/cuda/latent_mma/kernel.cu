@@ -1,4 +1,4 @@
-// The split kernel of `mla_decode` and `sparse_decode` for up to 16 rows a block.
+// The split kernel of `mla_decode` and `sparse_decode` for up to 32 rows a block.
 //
 // 512 output dims are too many for one warp's registers, so eight warps share each step. For the
 // scores a warp takes half of the keys and a quarter of the dims; for the output, an eighth of the
@@ -7,6 +7,7 @@
 #include "cuda/fold/tile_output.cuh"
 #include "cuda/latent_mma/output.cuh"
 #include "cuda/latent_mma/scorer.cuh"
+#include "cuda/latent_mma/softmax.cuh"
 
 namespace latent_mma {
 
@@ -60,12 +61,14 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
     shared.outlets[lane_id()] = {args, split, row_of(lane_id()), 0};
   const Scorer scorer(args, warp, queries, shared);
 
-  const bool has_row = warp < kRows * kRowThreads / 32;
+  const bool has_row = warp < kRowsAtOnce * kRowThreads / kLanes;
   const bool has_fp8 = kFp8Dims >= kValueDims || (kPacked && holds_fp8(warp));
   const Values values(warp);
-  const int visible =
-      kSparse ? 0
-              : visible_keys(args, request, row_of(threadIdx.x / kRowThreads)) - keys.first_key(0);
+  int visible[kOwnRows];
+  UNROLL for (int n = 0; n < kOwnRows; ++n) {
+    visible[n] =
+        kSparse ? 0 : visible_keys(args, request, row_of(softmax_row(n))) - keys.first_key(0);
+  }
   Softmax softmax;
   fold::OutputFold tiles;
   Output output, folded;  // where the kernel folds, of this tile and of those before it
@@ -85,9 +88,9 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
     __syncthreads();
     const bool folds = kFolds && ((step + 1u) % kTileSteps == 0 || step == steps - 1);
     if (has_row) {
-      softmax.weigh(shared, stage, visible - step * kStep);
+      softmax.weigh(shared, stage, [&](int n) { return visible[n] - step * kStep; });
       if (folds) {
-        const int r = threadIdx.x / kRowThreads;
+        const int r = softmax_row();
         const float2 end = softmax.finish();
         const auto weights = tiles.add(end);
         if (threadIdx.x % kRowThreads == 0) {
@@ -123,9 +126,9 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
     previous = slot, slot = next;
   }
 
-  if (has_row) {
-    const float2 end = kFolds ? float2{tiles.running_max, tiles.sum} : softmax.finish();
-    if (threadIdx.x % kRowThreads == 0) shared.maxima_and_sums[threadIdx.x / kRowThreads] = end;
+  UNROLL for (int n = 0; n < kOwnRows && has_row; ++n) {
+    const float2 end = kFolds ? float2{tiles.running_max, tiles.sum} : softmax.finish(n);
+    if (threadIdx.x % kRowThreads == 0) shared.maxima_and_sums[softmax_row(n)] = end;
   }
   __syncthreads();
   if (kFolds && split.spread) return;
@@ -145,11 +148,9 @@ KERNEL {
   using namespace latent_mma;
   StepMemory& shared = *reinterpret_cast<StepMemory*>(dynamic_shared);
   const int warp = warp_id();
-  constexpr bool kTwoCopiesSpill = kFolds && kRoundsLate && kRows == 16;
-  specialised<!kTwoCopiesSpill>(args, [&](const Args& args, auto hurry) INLINED {
-    // Hurrying would spill in a kernel that widens fp8 for 16 rows.
+  specialised<Entry::XSPLIT_ENTRY>(args, [&](const Args& args, auto hurries) INLINED {
     for_each_split<kSparse>(
-        args, std::conditional_t<kLoadsAside, Hurry<false>, decltype(hurry)>{},
+        args, hurries,
         [&](auto& schedule, auto& request, auto& split, auto& rows)
             INLINED { attend(args, schedule, request, split, rows, warp, shared); },
         ParkInWarp<kSparse>{shared.walks[warp]});

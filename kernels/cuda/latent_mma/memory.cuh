@@ -7,8 +7,6 @@
 
 namespace latent_mma {
 
-static_assert(kRows * kQueryPitch <= sizeof Stage::records);
-
 using Weight = std::conditional_t<kRoundsLate, float, uint16_t>;
 
 struct StepMemory {

@@ -4,6 +4,8 @@
 // then turns that into its address, and eight neighbouring lanes copy its record as it is.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/latent_mma/scales.cuh"
 
 namespace latent_mma {
@@ -17,7 +19,7 @@ struct alignas(16) KeyAddress {
 };
 
 struct alignas(128) Stage {
-  char records[kStep * kPitch];
+  char records[std::max(kStep * kPitch, kRows* kQueryPitch)];  // the queries pass through one
   float biases[kStep];  // 0, or -inf for a key that is absent
   Scales scales;
 };

@@ -1,4 +1,4 @@
-// The scores and the softmax of latent_mma/kernel.cu.
+// The scores of latent_mma/kernel.cu.
 #pragma once
 
 #include "cuda/latent_mma/memory.cuh"
@@ -122,55 +122,6 @@ class Scorer {
   unsigned slice_;
   unsigned keys_, scales_, shares_;  // the lane's offsets within `records`, `floats` and `scores`
   QueryTile<kPartDims> parts_[kSliceParts][kRowGroups];
-};
-
-// The running softmax of the thread's row. It sums only its own keys until the end.
-struct Softmax {
-  float running_max = kLowest, sum = 0;
-
-  // The row sees the tile's first `visible` keys.
-  DEVICE void weigh(StepMemory& shared, const Stage& stage, int visible) {
-    const int r = threadIdx.x / kRowThreads, first = threadIdx.x % kRowThreads * 4;
-    float4 total = *reinterpret_cast<const float4*>(stage.biases + first);
-    const float4 own = *reinterpret_cast<const float4*>(shared.score_scales[r]);
-    const float scales[kSlices] = {own.x, own.y, own.z, own.w};
-    UNROLL for (int i = 0; i < kSlices; ++i) {
-      add_scaled(total, at<float4>(shared.scores[i], 4 * (r * kScorePitch + first)), scales[i]);
-    }
-    float s[4] = {total.x, total.y, total.z, total.w}, new_max = running_max;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (!kSparse && first + i >= visible) s[i] = -kInfinity;
-      new_max = fmaxf(new_max, s[i]);
-    }
-#pragma unroll
-    for (int reach = 1; reach < kRowThreads; reach *= 2) {
-      new_max = fmaxf(new_max, __shfl_xor_sync(kAllLanes, new_max, reach));
-    }
-    const float rescale = fast_exp2(running_max - new_max);
-    running_max = new_max;
-#pragma unroll
-    for (float& score : s) score = weight_of(score, running_max);
-    sum = fmaf(sum, rescale, (s[0] + s[1]) + (s[2] + s[3]));
-    Weight* weights = shared.weights + r * kWeightPitch + first;
-    if constexpr (kRoundsLate) {
-      *reinterpret_cast<float4*>(weights) = {s[0], s[1], s[2], s[3]};
-    } else {
-      *reinterpret_cast<uint2*>(weights) = {pack<kWide>(s[0], s[1]), pack<kWide>(s[2], s[3])};
-    }
-    if (first == 0) shared.rescales[r] = rescale;
-  }
-
-  // Returns the row's running max and sum, and begins afresh.
-  DEVICE float2 finish() {
-#pragma unroll
-    for (int reach = 1; reach < kRowThreads; reach *= 2) {
-      sum += __shfl_xor_sync(kAllLanes, sum, reach);
-    }
-    const float2 end = {unit_score(running_max), sum};
-    *this = {};
-    return end;
-  }
 };
 
 }  // namespace latent_mma

@@ -35,7 +35,7 @@ DEVICE void spread_step(const Args& args, RingMemory& shared, Feed& feed, int st
   char* to = spread_weights(args, shared, step)->panel;
 #pragma unroll
   for (int i = 0; i < kPanelBytes / 16; i += kValueThreads) {
-    const int own = i + threadIdx.x - kGroupThreads;
+    const int own = i + shared.thread() - kGroupThreads;
     store_global(to + 16 * own, from[own]);
   }
   sync_threads<kValueBarrier, kValueThreads>();
@@ -94,7 +94,7 @@ KERNEL {
   if (warp < 4) {
     grow_registers<kScorerRegisters>();
     for_each_split<kSparse>(
-        args, Hurry<true>{},
+        args, std::true_type{},
         [&](auto& schedule, auto& request, auto& split, auto&) {
           if (shared.thread() < kLanes) record_splits(args, schedule, request, split);
           score_split(args, shared, turn);
@@ -107,12 +107,9 @@ KERNEL {
   } else {
     shrink_registers<kValueRegisters>();
     wait_for_inputs(args);
-    // A block's splits are all spread, or none is.
-    bool busy = take_over(shared);
-    if (busy && is_spread(shared)) {
-      for (; busy; busy = take_over(shared)) spread_split(args, shared, turn);
-    } else {
-      for (; busy; busy = take_over(shared)) add_split(args, warp / 4 - 1, shared, turn);
+    while (take_over(shared)) {
+      is_spread(shared) ? spread_split(args, shared, turn)
+                        : add_split(args, warp / 4 - 1, shared, turn);
     }
   }
 }

@@ -72,8 +72,8 @@ class WarpKeys {
     scales_ = key.scales;
   }
 
-  // Returns a bit for each key whose raw bytes begin a chunk late. Each row's copies are one group.
-  DEVICE uint8_t copy(const Args& args, RingMemory& shared, unsigned step, int stage) const {
+  // Each row's copies are one group.
+  DEVICE void copy(const Args& args, RingMemory& shared, unsigned step, int stage) const {
     const unsigned first_lane = step % kSteps * 8;
     const uint8_t present = __ballot_sync(kAllLanes, record_ != nullptr) >> first_lane;
     if (lane_id() == 0) shared.present[stage][first_row_of_warp() / 8] = present;
@@ -83,7 +83,6 @@ class WarpKeys {
       shared.filled[stage].await_copies();
       shared.filled[stage].arrive();
     }
-    return kFormat == Format::kV32 ? __ballot_sync(kAllLanes, lead_of(record_)) >> first_lane : 0;
   }
 
  private:
@@ -110,6 +109,8 @@ class WarpKeys {
         }
       };
       const uint32_t to = own_address(stage, i), raw = to + kFirstRawPanel * kPanelBytes;
+      // No register is free for the lead, but the lane's first chunk is until it is widened.
+      if (kFormat == Format::kV32) store_shared(to, uint32_t(lead_of(record)));
       const int first = 16 * own_chunk() - lead_of(record);
       const char* from = opaque(record + first);
 #pragma unroll(kUnalignedCache ? 1 : kPanels)
@@ -133,12 +134,12 @@ class WarpKeys {
   const char *record_, *scales_;
 };
 
-// Widens row i of the lane, whose warp has waited for its copies. `leads` comes from copy().
+// Widens row i of the lane, whose warp has waited for its copies.
 template <Element kType>
-DEVICE void widen_row(uint32_t stage, int i, unsigned leads) {
+DEVICE void widen_row(uint32_t stage, int i) {
   const uint32_t own = stage + own_offset(i),
                  row = (own ^ 16 * own_chunk()) + kFirstRawPanel * kPanelBytes;
-  const unsigned lead = (leads >> row_in_warp(i) & 1) * 16;
+  const unsigned lead = kFormat == Format::kV32 ? load_shared_word(own) : 0;
   const auto raw = [=](unsigned byte) { return (row ^ byte % 128) + byte / 128 * kPanelBytes; };
   const uint32_t halves[2] = {raw(lead + 8 * own_chunk()), raw(lead + 8 * own_chunk() + 64)};
   const uint32_t scales = raw(lead + kFp8Dims);
@@ -167,9 +168,8 @@ DEVICE void widen_row(uint32_t stage, int i, unsigned leads) {
   }
 }
 
-DEVICE void widen_row(uint32_t stage, int i, unsigned leads, bool fnuz) {
-  fnuz ? widen_row<Element::kE4m3fnuz>(stage, i, leads)
-       : widen_row<Element::kE4m3fn>(stage, i, leads);
+DEVICE void widen_row(uint32_t stage, int i, bool fnuz) {
+  fnuz ? widen_row<Element::kE4m3fnuz>(stage, i) : widen_row<Element::kE4m3fn>(stage, i);
 }
 
 // Keeps a split's steps coming: step s is copied once step s - 3 has been added.
@@ -201,7 +201,6 @@ class Feed {
 
   // Asks for a step. Steps must come in order.
   DEVICE void copy(int step, int stage) {
-    leads_ >>= 8;
     if (step >= steps_) {
       if (kWidens) commit_copies(), commit_copies();
       return;
@@ -210,7 +209,7 @@ class Feed {
       located_ = WarpKeys(keys_, shared_, step, found_);
       found_ = WarpKeys::look_up(keys_, shared_, step + WarpKeys::kSteps);
     }
-    leads_ |= located_.copy(args_, shared_, step, stage) << 8;
+    located_.copy(args_, shared_, step, stage);
   }
 
   // Widens one of the lane's two rows of a step, after which one more step has been copied.
@@ -219,7 +218,7 @@ class Feed {
     if (!kWidens || step >= steps_) return;
     wait_for_copies<3 - kRow>();
     __syncwarp();
-    widen_row(shared_address(shared_.stages[stage]), kRow, leads_, keys_.is_fnuz(step));
+    widen_row(shared_address(shared_.stages[stage]), kRow, keys_.is_fnuz(step));
     if (kRow == 1) shared_.filled[stage].arrive();
   }
 
@@ -229,8 +228,7 @@ class Feed {
   const LatentKeys keys_;
   const int steps_;
   WarpKeys located_;
-  WideIndex found_;     // of the steps after those
-  unsigned leads_ = 0;  // a byte for each of the last two steps
+  WideIndex found_;  // of the steps after those
 };
 
 }  // namespace latent_wgmma

@@ -89,6 +89,13 @@ DEVICE void copy_async(uint32_t to, const char* from, bool present) {
 #undef XSPLIT_COPY
 }
 
+// The compiler would multiply the upper half of a truncated factor too, which is 0.
+DEVICE uint64_t multiply_wide(uint32_t a, uint32_t b) {
+  uint64_t product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+}
+
 DEVICE void prefetch_to_l2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }

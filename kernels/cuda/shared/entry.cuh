@@ -8,11 +8,15 @@
 #include "cuda/shared/results.cuh"
 #include "cuda/shared/schedule.cuh"
 
+// How much code a variant spends on an early start. Each step also takes a few registers.
+enum class Entry { kGeneral, kTwoCopies, kHurried };
+
 // A short call's time is mostly instruction latency, and most instructions before its first copy
 // test for options. So a call with none of the rarer ones runs a second copy of the kernel's body,
 // in which their absence is a constant. The arithmetic, and so every bit, is the same.
 // Engines pass ragged queries, flat tables and int64 lengths in every call, so those are not rare.
-template <bool kWorthTwoCopies, class Body>
+// `body` takes the arguments, and whether to hurry: see set_out().
+template <Entry kEntry, class Body>
 DEVICE void specialised(const Args& args, Body body) {
   constexpr int kRareFlags = kUnaligned | kMainFnuz | kExtraFnuz | kBlockTableInt64 |
                              kMainIndicesInt64 | kExtraIndicesInt64;
@@ -21,16 +25,16 @@ DEVICE void specialised(const Args& args, Body body) {
     visit(a.rel_bias), visit(a.bias_extent), visit(a.alibi_slopes), visit(a.softcap);
     visit(a.main_indptr), visit(a.extra_indptr);
   };
-  bool rare = !kWorthTwoCopies || args.flags & kRareFlags;
+  bool rare = kEntry == Entry::kGeneral || args.flags & kRareFlags;
   for_each_rare(args, [&](auto value) { rare |= static_cast<bool>(value); });
   rare |= args.step_keys[0] <= args.max_keys + args.max_extra_keys + kTile;
-  if (rare) return body(args, Hurry<false>{});
+  if (rare) return body(args, std::false_type{});
   Args common = args;
   for_each_rare(common, [](auto& value) { value = {}; });
   if (kTakesGroups) __builtin_assume(common.role != kGrouped);  // its line has passes
   common.flags &= ~kRareFlags;
   common.step_keys[0] = INT_MAX;
-  body(common, Hurry<true>{});
+  body(common, std::bool_constant<kEntry == Entry::kHurried>{});
 }
 
 constexpr int kLineWords = 32;
@@ -49,15 +53,16 @@ DEVICE const char* table_line(const Args& args, int own) {
 // Waits for the inputs, and asks L2 for those that are needed soon.
 DEVICE void open_inputs(const Args& args) {
   constexpr int kMostLines = 512;
-  const int own = min((blockIdx.y * gridDim.x + blockIdx.x) * kThreads + threadIdx.x, kMostLines);
-  const char* line = opaque(own < kMostLines ? table_line(args, own) : nullptr);
-  if (!follows_groups(args)) wait_here_for_predecessor(args.batch);
+  const u32 own = (blockIdx.y * gridDim.x + blockIdx.x) * kThreads + threadIdx.x;
+  const bool asks = own < kMostLines;
+  const char* line = opaque(asks ? table_line(args, own) : nullptr);
+  wait_for_inputs(args);
   if (line) prefetch_to_l2(line);
   if (!takes_groups(args)) return;
-  if (own < kMostLines && own * kLineWords < Prefixes(args).words_before_members())
+  if (asks && own * kLineWords < Prefixes(args).words_before_members())
     prefetch_to_l2(args.prefixes + own * kLineWords * 4);
   // For the private kernel, which starts later.
-  if (own < kMostLines && own * kLineWords < args.batch) {
+  if (asks && own * kLineWords < args.batch) {
     prefetch_to_l2(args.seq_lens + own * kLineWords * 4);
     if (args.cu_seqlens_q) prefetch_to_l2(args.cu_seqlens_q + own * kLineWords * 4);
   }
@@ -105,8 +110,8 @@ struct ParkInWarp {
 
 // Finds the walk's schedule, and is true if it has moved to its first split too. A kernel that
 // hurries does so in a shorter copy of this code, for calls with no prefixes, window or passes.
-template <bool kRuns, bool kSparse, bool kHurries>
-DEVICE bool set_out(const Args& args, Walk<kSparse>& walk, Hurry<kHurries> hurry) {
+template <bool kRuns, bool kHurries, bool kSparse>
+DEVICE bool set_out(const Args& args, Walk<kSparse>& walk) {
   if constexpr (kSparse) {
     if (reads_lengths<kSparse>(args)) wait_for_predecessor();
     walk.schedule = Schedule<kSparse>(args);
@@ -120,14 +125,14 @@ DEVICE bool set_out(const Args& args, Walk<kSparse>& walk, Hurry<kHurries> hurry
   Args plain = args;
   plain.role = kUnshared, plain.window = plain.pass_tokens = 0, plain.seq_starts = nullptr;
   open_inputs(plain);
-  walk.schedule = Schedule<kSparse>(plain, kAllTeams, hurry);
+  walk.schedule = Schedule<kSparse>(plain, Hurry{});
   return walk.schedule.template next<kRuns>(plain, walk.request, walk.split);
 }
 
 // Calls `work(schedule, request, split, rows)` for each split in which the block has rows.
 // A kernel that is short of registers passes `park`, which moves a Walk into shared memory.
 template <bool kSparse, bool kRuns = false, class Work, class Park = decltype(nullptr)>
-DEVICE void for_each_split(const Args& args, auto hurry, Work work, Park park = nullptr) {
+DEVICE void for_each_split(const Args& args, auto hurries, Work work, Park park = nullptr) {
   // The successor starts no earlier, or calls would queue up on the SMs without end.
   const auto begin = [] {
     if (kSparse) wait_for_predecessor();
@@ -137,9 +142,9 @@ DEVICE void for_each_split(const Args& args, auto hurry, Work work, Park park = 
   // Where registers allow, the walk sets out within the loop. All that the compiler moves out of
   // the loop then comes before the wait for the inputs.
   constexpr bool kParks = !std::is_null_pointer_v<Park>;
-  bool has_split = kParks && set_out<kRuns>(args, walk, hurry);
+  bool has_split = kParks && set_out<kRuns, hurries.value>(args, walk);
   NO_UNROLL for (;; has_split = false) {
-    if (!kParks && !walk.schedule.is_found()) has_split = set_out<kRuns>(args, walk, hurry);
+    if (!kParks && !walk.schedule.is_found()) has_split = set_out<kRuns, hurries.value>(args, walk);
     if (!has_split && !walk.schedule.template next<kRuns>(args, walk.request, walk.split)) break;
     if (walk.rows.live_rows(args, walk.request) <= 0) continue;
     if constexpr (!kParks) {

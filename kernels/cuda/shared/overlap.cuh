@@ -10,7 +10,7 @@
 DEVICE bool follows_groups(const Args& args) { return !kFolds && args.role == kPrivate; }
 
 DEVICE void wait_for_inputs(const Args& args) {
-  if (!follows_groups(args)) wait_for_predecessor();
+  if (!follows_groups(args)) wait_here_for_predecessor(args.batch);
 }
 
 // The merge waits only for the private kernel, which must therefore end last.

@@ -104,14 +104,17 @@ DEVICE void copy_rows(uint32_t tile, Source own, bool unaligned) {
     return;
   }
   constexpr int kRowLanes = kBytes % 128 == 0 ? 8 : 4, kSteps = kCount * kRowLanes / kLanes;
-  // A lane's rows are neighbours, so that shuffles within its group of lanes reach all 32.
-  const int first_row = lane_id() / kRowLanes * kSteps, chunk = lane_id() % kRowLanes;
+  // Short rows are copied with their neighbours, with which they may share a line. Otherwise a
+  // lane's own rows are neighbours, so that shuffles within its group of lanes reach all 32.
+  constexpr int kApart = kBytes == 64 ? kLanes / kRowLanes : 1;
+  const int first_row = lane_id() / kRowLanes * (kApart > 1 ? 1 : kSteps),
+            chunk = lane_id() % kRowLanes;
   const uint32_t present = __ballot_sync(kAllLanes, own.present) >> (kFirstLane + first_row);
   const auto to = TileAddress<kPitch>::of(tile, first_row, chunk);
 #pragma unroll
-  for (int row = 0; row < kSteps; ++row) {
+  for (int row = 0; row < kSteps * kApart; row += kApart) {
     const auto source = reinterpret_cast<uint64_t>(own.bytes);
-    const auto from = kCount == kLanes
+    const auto from = kCount == kLanes && kApart == 1
                           ? __shfl_sync(kAllLanes, source, row, kRowLanes)
                           : __shfl_sync(kAllLanes, source, kFirstLane + first_row + row);
 #pragma unroll

@@ -117,9 +117,9 @@ class Subject:
             assert plan.scratch is not None
             places = plan.scratch[layout.scratch.place_offset :][: 4 * problem.batch]
             seen = (places.view(torch.int32) >= 0).tolist()
-            agree = all(seen[each.request] == bool(each.spread_tiles) for each in may_spread)
+            agree = all(seen[each.request] == bool(each.spread) for each in may_spread)
             require(agree, "it did not spread the tiles that the schedule says")
-        return Outcome(out, lse, made, any(each.spread_tiles for each in passes))
+        return Outcome(out, lse, made, any(each.spread for each in passes))
 
     def require_same_when_crowded(self, call: Call, outcome: Outcome, **setting: Any) -> None:
         """Spreading a call's tiles must change no bit."""

@@ -31,8 +31,7 @@ class Explanation:
 
     @property
     def spread_tiles(self) -> int:
-        """The length of the line if it is spread, else 0."""
-        return self.passes[0].spread_tiles
+        return sum(each.spread.total() for each in self.passes)
 
     @property
     def splits(self) -> list[list[Split]]:
@@ -42,12 +41,11 @@ class Explanation:
 
     @property
     def tiles_by_team(self) -> Counter[int]:
-        if line := self.spread_tiles:
-            teams = min(line, self.route.teams)
-            return Counter({t: (t + 1) * line // teams - t * line // teams for t in range(teams)})
         tiles: Counter[int] = Counter()
-        for split in (s for each in self.passes if each.route == self.route for s in each.splits):
-            tiles[split.team] += max(1, len(split.tiles) + len(split.extra_tiles))
+        for each in (each for each in self.passes if each.route == self.route):
+            tiles += each.spread
+            for split in () if each.spread else each.splits:
+                tiles[split.team] += max(1, len(split.tiles) + len(split.extra_tiles))
         return tiles
 
     @property

@@ -51,6 +51,7 @@ def spread_limit(problem: Problem, kernel: Kernel, schedule: Schedule, costs: Co
 
     addressable = problem.batch * most_tiles(problem, kernel.tile)
     room = most_spread_tiles(kernel) // row_tiles(kernel, problem.shape, problem.max_q_len)
+    room -= kernel.gap * problem.batch
     limit = bisect_left(range(1, min(addressable, room) + 1), True, key=loses)
     return limit if limit >= (addressable if problem.lengths_known else problem.batch) else 0
 

@@ -190,8 +190,13 @@ def lay_out(
     if len(rounds) > 1:
         # A round can end within a request, whose tiles then have no one place to be spread from.
         routes = [r._replace(pass_tokens=r.team_tokens, spread_limit=0) for r in routes]
-    spread = [(r.spread_limit, r.row_tiles * r.kernel.spread_bytes) for r in routes]
-    needs_scratch = splits > 1 or any(limit for limit, _ in spread)
+    # A spread tile's result lies at its place on the line, so the gaps take room too.
+    spread = [
+        (r.spread_limit + r.kernel.gap * problem.batch, r.row_tiles * r.kernel.spread_bytes)
+        for r in routes
+        if r.spread_limit
+    ]
+    needs_scratch = splits > 1 or bool(spread)
     # The merge writes the rows of ragged tokens that no request owns, if the split kernel does not.
     fills_unowned = backend in ("cuda", "torch")
     if not needs_scratch and (fills_unowned or not problem.ragged):

@@ -4,6 +4,7 @@ A group is a request whose queries are its members'. Groups run on the tallest k
 by arithmetic, and private parts by memory. So the device divides its SMs between the two.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from .kernels import Kernel, resident_teams, row_tiles
 from .layout import Groups, Layout, Pass, Route
 from .merge import merge_ways
 from .rules import Balanced, Schedule, ceil_div
-from .schedule import Extent, Queries, passes_of, split_batch
+from .schedule import Extent, Line, Queries, passes_of, split_batch
 from .scratch import Scratch, most_slots
 
 # With these a key's score or visibility depends on the query's position, which a group has not.
@@ -160,8 +161,9 @@ def grouped_passes(
         whole = Queries(range(len(members)), Extent(keys.start, keys.stop))
         line += [(index, p) for p in passes_of(not_causal, whole, route.pass_tokens, whole.tokens)]
     extents, kernel = [part.extent for _, part in line], route.kernel
-    batch = split_batch(route.schedule, extents, kernel.tile, route.teams, kernel.gap, extents)
+    shared = Line.of(route.schedule, extents, kernel.tile, route.teams, kernel.gap, in_passes=True)
+    batch = split_batch(route.schedule, extents, kernel.tile, shared)
     return passes + [
-        Pass(index, part.tokens, route, splits, 0)
+        Pass(index, part.tokens, route, splits, Counter())
         for (index, part), splits in zip(line, batch, strict=True)
     ]

@@ -15,11 +15,11 @@ from .._spec.targets import Costs
 from .._spec.variants.variant import Pace
 from .grid import Assignment, even_teams, team_tokens
 from .kernels import Kernel, resident_teams, row_tiles
+from .latent_rules import TALL_ROWS
 from .merge import MOST_SPLITS_AT_ONCE
 from .rules import UNSPLIT, Balanced, ceil_div
 from .schedule import most_tiles
 
-_SHORT_ROWS = 16
 # Fitted with the paces, on an H200.
 _BYTES_PER_US = 3.9e6
 _TALL_BLOCK_BYTES_PER_US = 35e3  # that one gets from memory while many others read
@@ -70,7 +70,7 @@ class _Work(NamedTuple):
         turns = on_sm // per_sm * per_sm * _SHARED_SM_PACE + on_sm % per_sm if per_sm > 1 else on_sm
         bytes_per_us = _BYTES_PER_US
         if teams:
-            if across == 1 and kernel.rows > _SHORT_ROWS:
+            if across == 1 and kernel.rows == TALL_ROWS:
                 bytes_per_us = min(bytes_per_us, teams * _TALL_BLOCK_BYTES_PER_US)
             share = ceil_div(line, teams)
             restarts, row_us, crowding = (passes - 1) // teams, 0.0, 0.0
@@ -138,7 +138,7 @@ def fastest(
         return assigned
     shape, q_len, known = problem.shape, assigned.q_lens[-1], problem.lengths_known
     holding = (kernel.rows for kernel in kernels if kernel.rows >= group_size(shape) * q_len)
-    tallest = next(holding, kernels[-1].rows)
+    tallest = max(assigned.kernel.rows, next(holding, kernels[-1].rows))
     if (scales := FORMATS[shape.cache].scales) and scales.element is FLOAT32:
         # The tall kernel rounds such values to bfloat16, which fewer rows need not pay for.
         tallest = assigned.kernel.rows

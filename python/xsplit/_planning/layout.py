@@ -1,23 +1,13 @@
 """How a call lies on the GPU: its routes, its rounds and where partial results go."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .._problem.problem import Problem
 from .kernels import Kernel
 from .rules import Schedule
-from .schedule import (
-    Extent,
-    Queries,
-    Split,
-    are_equal,
-    deal_batch,
-    line_tiles,
-    live_teams,
-    passes_of,
-    split_batch,
-    stay_whole,
-)
+from .schedule import Extent, Line, Queries, Split, deal_batch, passes_of, split_batch
 from .scratch import Scratch
 
 
@@ -48,7 +38,7 @@ class Pass(NamedTuple):
     tokens: range
     route: Route
     splits: list[Split]
-    spread_tiles: int  # the length of its line if that is spread, else 0
+    spread: Counter[int]  # if it is spread, how many of its tiles each team takes
 
 
 class Groups(NamedTuple):
@@ -100,26 +90,28 @@ class Layout(NamedTuple):
     def _line(
         self, problem: Problem, requests: Sequence[Queries], route: Route, tokens: range
     ) -> Iterator[Pass]:
-        line = list(enumerate(requests))
+        parts = list(enumerate(requests))
         if route.pass_tokens:
-            line = [
+            parts = [
                 (index, part)
-                for index, whole in line
+                for index, whole in parts
                 if len(whole.tokens) in route.q_lens
                 for part in passes_of(problem, whole, route.pass_tokens, tokens)
             ]
-        extents: list[Extent] = [part.extent for _, part in line]
-        wholes = [requests[index].extent for index, _ in line] if route.pass_tokens else None
-        tile, gap, teams = route.kernel.tile, route.kernel.gap, route.teams
-        equal, length = wholes is None and are_equal(extents, tile), line_tiles(extents, tile)
-        sharing = route.even_teams if route.even_teams and equal else teams
-        live = length and live_teams(
-            route.schedule, sharing, len(line), length, tile, gap * (not equal)
+        extents: list[Extent] = [part.extent for _, part in parts]
+        wholes = [requests[index].extent for index, _ in parts] if route.pass_tokens else None
+        schedule, tile, gap, teams = (
+            route.schedule,
+            route.kernel.tile,
+            route.kernel.gap,
+            route.teams,
         )
-        if self.deals(route) or stay_whole(extents, tile, teams, live, route.split_tiles):
+        line = Line.of(schedule, extents, tile, teams, gap, route.even_teams, wholes is not None)
+        if self.deals(route) or line.stays_whole(teams, route.split_tiles):
             batch = deal_batch(extents, tile, teams)
         else:
-            batch = split_batch(route.schedule, extents, tile, sharing, gap, wholes)
-        spread = length if length <= route.spread_limit else 0
-        for (index, part), splits in zip(line, batch, strict=True):
+            batch = split_batch(schedule, extents, tile, line, wholes)
+        for (index, part), splits, spread in zip(
+            parts, batch, line.spread(route.spread_limit), strict=True
+        ):
             yield Pass(index, part.tokens, route, splits, spread)

@@ -35,6 +35,11 @@ _SCALES = {
     name: [f"{name}_{axis}_stride" for axis in ("page", "token", "head")]
     for name in abi.BLOCK_SCALES
 }
+_NVFP4_STRIDES = [
+    f"{plane}_{axis}_stride"
+    for plane in ("k", "v", *abi.BLOCK_SCALES)
+    for axis in ("page", "token")
+]
 _MASK = ["mask_batch_stride", "mask_row_stride"]
 _OF_PREFIXES = [
     *("role", "first_group_token", "group_tokens", "group_split_slots", "group_teams"),
@@ -114,6 +119,9 @@ def _add_block_scales(fields: Fields, operands: Operands) -> None:
         fields.update(zip(stride_names, strides, strict=True))
         if gcd(scales.data_ptr(), *strides) % gcd(ALIGNMENT, scales.shape[-1]):
             fields["flags"] |= _BITS["unaligned"]
+    # The fast copies of such a cache multiply in 32 bits.
+    if max(fields[name] for name in _NVFP4_STRIDES) >= 2**32:
+        fields["flags"] |= _BITS["unaligned"]
 
 
 def _flags(problem: Problem, operands: Operands, cache_step: int) -> int:

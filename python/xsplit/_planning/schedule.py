@@ -7,11 +7,14 @@ Under `Balanced` a share's ends cut requests; under the other rules requests are
 a split goes to the team whose share holds its first tile.
 In a ragged batch a gap precedes each request, so that a share of many short ones has fewer tiles.
 A folding kernel spreads a short line: its splits stay, but each team takes the tiles of its share.
+Among gaps it does so only with the requests that are longer than a share.
 """
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import accumulate
+from typing import NamedTuple, Self
 
 from .._problem.problem import Problem
 from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
@@ -95,11 +98,6 @@ def positional_chunk(rule: Positional, tile_index: int, tile: int) -> int:
     return bisect_right(chunks, tile_index, key=lambda chunk: rule.first_tile(chunk, tile)) - 1
 
 
-def line_tiles(extents: Sequence[Extent], tile: int) -> int:
-    """The length of the line, without gaps."""
-    return sum(_Runs.of(extent, tile).cost for extent in extents)
-
-
 def most_tiles(problem: Problem, tile: int) -> int:
     """The tiles of the longest request that the call can address."""
     tiles = ceil_div(problem.max_keys, tile) + ceil_div(problem.max_extra_keys, tile)
@@ -129,16 +127,59 @@ def live_teams(
     return min(teams, step * max(1, line // (step * ceil_div(schedule.min_tokens, tile))))
 
 
-def are_equal(extents: Sequence[Extent], tile: int) -> bool:
-    return len({_Runs.of(extent, tile).cost for extent in extents}) == 1
+class Line(NamedTuple):
+    """The tiles of all requests in a row, and the teams that share them."""
 
+    costs: list[int]  # the tiles of each request
+    gap: int  # before each
+    teams: int
+    length: int
 
-def stay_whole(extents: Sequence[Extent], tile: int, teams: int, sharing: int, slack: int) -> bool:
-    """Whether whole requests, dealt to `teams`, end within `slack` tiles of `sharing` shares."""
-    if not slack:
-        return False
-    costs = [_Runs.of(extent, tile).cost for extent in extents]
-    return (ceil_div(len(costs), teams) * max(costs) - slack) * sharing <= sum(costs)
+    @classmethod
+    def of(
+        cls,
+        schedule: Schedule,
+        extents: Sequence[Extent],
+        tile: int,
+        teams: int,
+        gap: int = 0,
+        even_teams: int = 0,
+        in_passes: bool = False,
+    ) -> Self:
+        """Equal requests have no gaps, and take `even_teams` if that is given."""
+        costs = [_Runs.of(extent, tile).cost for extent in extents]
+        if not in_passes and len(set(costs)) == 1:
+            teams, gap = even_teams or teams, 0
+        live = live_teams(schedule, teams, len(costs), sum(costs), tile, gap) if costs else 0
+        return cls(costs, gap, live, sum(costs) + gap * len(costs))
+
+    def share_begin(self, team: int) -> int:
+        return team * self.length // self.teams
+
+    def team_at(self, position: int) -> int:
+        return ((position + 1) * self.teams - 1) // self.length
+
+    def places(self) -> Iterator[range]:
+        """Of each request's tiles."""
+        ends = accumulate(cost + self.gap for cost in self.costs)
+        return (range(end - cost, end) for end, cost in zip(ends, self.costs, strict=True))
+
+    def stays_whole(self, teams: int, slack: int) -> bool:
+        """Whether whole requests, dealt to `teams`, end within `slack` tiles of the shares."""
+        if not (slack and self.costs):
+            return False
+        dealt = ceil_div(len(self.costs), teams) * max(self.costs)
+        return (dealt - slack) * self.teams <= sum(self.costs)
+
+    def spread(self, limit: int) -> list[Counter[int]]:
+        """For each request that is spread, how many of its tiles each team takes."""
+        if not 0 < sum(self.costs) <= limit:
+            return [Counter() for _ in self.costs]
+        most_unspread = self.length // self.teams if self.gap else 0
+        return [
+            Counter(map(self.team_at, place) if len(place) > most_unspread else ())
+            for place in self.places()
+        ]
 
 
 def deal_batch(extents: Sequence[Extent], tile: int, teams: int) -> list[list[Split]]:
@@ -175,43 +216,25 @@ def split_batch(
     schedule: Schedule,
     extents: Sequence[Extent],
     tile: int,
-    teams: int,
-    gap: int = 0,
+    line: Line,
     wholes: Sequence[Extent] | None = None,
 ) -> list[list[Split]]:
     """The splits of each request. Every request has at least one.
 
     With `wholes`, `extents` are passes of those requests, and fixed splits keep their borders.
     """
-    all_runs = [_Runs.of(extent, tile) for extent in extents]
-    total = sum(runs.cost for runs in all_runs)
-    if not total:
-        return []
-    if wholes is None and are_equal(extents, tile):
-        gap = 0
-    teams = live_teams(schedule, teams, len(extents), total, tile, gap)
-    total += gap * len(extents)
-
-    def share_begin(team: int) -> int:
-        return team * total // teams
-
-    def team_at(position: int) -> int:
-        return ((position + 1) * teams - 1) // total
-
-    batch, offset = [], 0
-    for request, (extent, runs) in enumerate(zip(extents, all_runs, strict=True)):
-        splits, offset = [], offset + gap
+    batch = []
+    for request, (extent, place) in enumerate(zip(extents, line.places(), strict=True)):
+        splits, position = [], place.start
         if isinstance(schedule, Balanced):
-            for team in range(team_at(offset), team_at(offset + runs.cost - 1) + 1):
-                begin, end = max(0, share_begin(team) - offset), share_begin(team + 1) - offset
-                splits.append(Split(request, team, team, *runs.joined(begin, end)))
+            runs = _Runs.of(extent, tile)
+            for team in range(line.team_at(position), line.team_at(place[-1]) + 1):
+                begin, end = (line.share_begin(t) - position for t in (team, team + 1))
+                splits.append(Split(request, team, team, *runs.joined(max(0, begin), end)))
         else:
-            position = offset
-            for number, main, extra in _fixed_splits(
-                schedule, extent, (wholes or extents)[request], tile
-            ):
-                splits.append(Split(request, number, team_at(position), main, extra))
+            whole = (wholes or extents)[request]
+            for number, main, extra in _fixed_splits(schedule, extent, whole, tile):
+                splits.append(Split(request, number, line.team_at(position), main, extra))
                 position += len(main) + len(extra)
         batch.append(splits)
-        offset += runs.cost
     return batch

@@ -22,6 +22,7 @@ _WEIGHTS_COST = {False: 2.0, True: 0.6}
 _TIMES = {
     (8, False): (3.2, 0.87, 2.0),
     (16, False): (3.2, 1.06, 2.3),
+    (32, False): (3.4, 1.15, 2.6),
     (64, False): (6.5, 1.58, 5.0),
     (8, True): (1.7, 1.14, 1.4),
     (16, True): (2.5, 1.24, 1.4),
@@ -56,16 +57,22 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
     # Widening fp8 needs two blocks' warps. Otherwise one block leaves half as much to merge.
     packed, dense = key.cache not in HALVES, key.operator == "mla_decode"
     tall = target.has_wgmma and key in LATENT_KEYS
-    for rows in (8, 16):
+    # Only where two such blocks would otherwise give way to the tall one, which starts slowly.
+    for rows in (8, 16, 32) if tall and dense else (8, 16):
         # A third stage of fp8 repays its later start only on 16 rows.
         stages = 3 if (rows == 16 if packed else blocks_per_sm(target) == 2) else 2
+        stages += rows == 32
+        aside = stages > 2 and (packed or rows == 32)
+        # The earliest start that does not spill.
+        entry = "kTwoCopies" if aside and packed else "kHurried"
         yield Variant(
             f"{family}_r{rows}",
             "cuda",
             "latent_mma/kernel.cu",
             threads=256,
             blocks_per_sm=blocks_per_sm(target) if packed else 1,
-            defines=defines | {"STAGES": stages, "STEP": 32},
+            defines=defines
+            | {"STAGES": stages, "STEP": 32, "LOADS_ASIDE": int(aside), "ENTRY": entry},
             serves=_served_with(key),
             features=features_for(key),
             rows=rows,
@@ -135,10 +142,14 @@ def variants(target: Target) -> Iterator[Variant]:
     for key in (*LATENT_KEYS, _FP8_KEY, _V41_KEY):
         for kernel in _latent_kernels(target, key):
             yield kernel
+            if kernel.rows == 32:
+                continue  # it has no registers for a second output
             if kernel.source == "latent_mma/kernel.cu":
                 finisher = finishers[key.operator]
                 cost = kernel.rows * _KEYS_OF_A_SPREAD_ROW / finisher.tile
                 folding = _folding(kernel, finisher, kernel.rows * _TILE_OUTPUT_BYTES, cost, 512)
+                if key.cache == "v32" and kernel.rows > 8:  # a second copy would spill
+                    folding = replace(folding, defines=folding.defines | {"ENTRY": "kGeneral"})
                 # On sm_100 this one would spill in the registers of half an SM.
                 spills = key == _V41_KEY and kernel.rows > 8 and not target.has_wgmma
                 yield replace(folding, blocks_per_sm=1) if spills else folding
