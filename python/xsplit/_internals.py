@@ -30,14 +30,24 @@ def dispatch_mode_reader() -> Callable[[], object]:
     return getattr(torch._C, "_len_torch_dispatch_stack", _makes_wrappers)
 
 
-def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+def layout_guard(tensors: Sequence[Tensor], free_axes: Sequence[int] = ()) -> Callable[..., bool]:
     """torch.compile's test that its arguments are like `tensors` in everything but their data.
 
     It compares types and dispatch keys too. The fallback is never sure, so the caller must look.
+    A tensor with `free_axes` may have other sizes in that many first axes, and other strides in
+    all but the last.
     """
+    sizes: list[list[int | None]] | None = None
+    strides = sizes
+    if free_axes:
+        sizes, strides = [], []
+        for tensor, free in zip(tensors, free_axes, strict=True):
+            sizes.append([None if axis < free else n for axis, n in enumerate(tensor.shape)])
+            rows = tensor.dim() - 1 if free else 0
+            strides.append([None if axis < rows else n for axis, n in enumerate(tensor.stride())])
     try:
         guards: Any = torch._C._dynamo.guards.TensorGuards
-        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     except (AttributeError, TypeError):
         return lambda *_: False
 

@@ -5,8 +5,7 @@ import torch
 
 import xsplit
 from xsplit._gate import Dense, Mla, Sparse, assert_close
-from xsplit._planning.plan import layout_for
-from xsplit._planning.scalars import call_fields
+from xsplit._planning.scalars import fixed_fields
 from xsplit._runtime import call as runtime
 from xsplit._spec import abi
 
@@ -49,8 +48,7 @@ def test_a_cache_with_no_pages_keeps_its_page_size(kind):
     problem, given = call.checked()
     caches = {name: getattr(given, name) for name in abi.CACHES if getattr(given, name) is not None}
     given = given._replace(**{name: cache[:0] for name, cache in caches.items()})
-    layout = layout_for(xsplit.plan(problem.shape, max_rows=1, device=CPU), problem)
-    fields = call_fields(problem, layout, given, given.q)
+    fields = fixed_fields(problem, given)
     for name, prefix in (("k", ""), ("extra", "extra_")):
         size = caches[name].size(1) if name in caches else 1
         assert (fields[f"{prefix}pages"], fields[f"{prefix}page_size"]) == (0, size)

@@ -9,6 +9,7 @@ from fake_gpus import Machine
 import xsplit
 from xsplit._gate import Dense, Mla, Sparse
 from xsplit._planning import scalars
+from xsplit._problem.arguments import MLA, OPERATORS, SPARSE
 from xsplit._problem.call_checks import dense, sparse
 from xsplit._runtime import call as runtime
 from xsplit._runtime import plans
@@ -140,3 +141,50 @@ def test_a_plan_is_narrowed_once_for_all_sizes_and_not_kept_for_ever(launched, m
     for rows in range(1, 6):
         xsplit.decode(**calls[0].arguments, plan=plan_for(calls[0], max_rows=rows))
         assert len(plans._narrowings) <= 2
+
+
+@pytest.mark.parametrize("spec", [DENSE, Mla(LENS, q_len=(1, 1, 1)), Sparse((9, 300, 70))])
+def test_a_new_batch_size_has_only_its_sizes_checked(spec, launched, monkeypatch):
+    call = spec.build(CPU)
+    operator = OPERATORS[call.operator]
+    run = getattr(xsplit, call.operator)
+    run(**call.arguments)
+    monkeypatch.setattr(operator, "check", None)
+    launched.clear()
+    if operator is SPARSE:
+        main = call["main"]
+        fewer = {"main": replace(main, indices=main.indices[:2], lengths=main.lengths[:2])}
+    else:
+        fewer = {name: call[name][:2] for name in ("seq_lens", "block_table")}
+        if operator is MLA:
+            fewer["cu_seqlens_q"] = call["cu_seqlens_q"][:3]
+    fewer["q"] = call["q"][:2]
+    for name in fewer.keys() - {"q"}:
+        with pytest.raises(xsplit.ArgumentError, match="must have shape"):
+            run(**call.arguments | fewer | {name: call[name]})
+    assert not launched
+    assert len(run(**call.arguments | fewer)) == 2 and launched
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("seq_lens", lambda t: t.float(), "seq_lens must have dtype"),
+        ("seq_lens", torch._neg_view, "negated view"),
+        ("seq_lens", lambda t: t.repeat(2)[::2], "must be contiguous"),
+        ("block_table", lambda t: t[:, 0].contiguous(), "block_table must have shape"),
+        ("seq_starts", lambda t: t.repeat(2), "seq_starts must have shape"),
+        ("sinks", lambda t: t[:2], "sinks must have shape"),
+        ("v_cache", lambda t: t[1:], "v_cache must have shape"),
+        ("q", lambda t: t[..., :32], "k_cache must have shape"),
+    ],
+)
+def test_a_new_batch_size_hides_no_other_mistake(name, change, message, launched):
+    call = replace(DENSE, sinks=True).build(CPU)
+    arguments = call.arguments | {"seq_starts": torch.zeros(len(LENS), dtype=torch.int32)}
+    xsplit.decode(**arguments)
+    fewer = arguments | {
+        n: arguments[n][:2] for n in ("q", "seq_lens", "block_table", "seq_starts")
+    }
+    with pytest.raises(xsplit.XsplitError, match=message):
+        xsplit.decode(**fewer | {name: change(fewer[name])})

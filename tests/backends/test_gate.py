@@ -11,11 +11,11 @@ from xsplit._cli import main
 from xsplit._eager import attention as _requests
 from xsplit._gate import GateFailure, Mla, Subject, all_cases, graphs, large
 from xsplit._gate.subject import EVERY_POLICY
-from xsplit._planning import launch
 from xsplit._planning.rules import UNSPLIT
 from xsplit._runtime import dispatch as _dispatch
 from xsplit._runtime import drivers as _drivers
 from xsplit._runtime.backends import torch_split
+from xsplit._spec import abi
 
 CASES = {case.name: case for case in all_cases()}
 ON_CPU = Subject("torch", torch.device("cpu"))
@@ -199,12 +199,11 @@ def test_planted_fault_is_caught(plant, name, complaint, monkeypatch, fresh_disp
     ids=["window off by one", "dropped split"],
 )
 def test_fault_planted_in_a_kernel_is_caught(field, change, name, monkeypatch, fresh_dispatch):
-    fields = launch.call_fields
+    pack = abi.pack_scalars
 
-    def faulty(*arguments):
-        found = dict(fields(*arguments))
-        return found | {field: found[field] + change}
+    def faulty(fields):
+        return pack(fields | {field: fields[field] + change})
 
-    monkeypatch.setattr(launch, "call_fields", faulty)
+    monkeypatch.setattr(abi, "pack_scalars", faulty)
     with pytest.raises(GateFailure):
         CASES[name].run(on_gpu())

@@ -90,12 +90,10 @@ def _balanced(problem: Problem, route: Route, passes: int, call: Call) -> Route 
     kernel, resident, costs = route.kernel, route.teams, call.costs
     tiles = most_tiles(problem, kernel.tile)
 
-    def live(teams: int) -> int:
-        return live_teams(route.schedule, teams, passes, passes * tiles, kernel.tile)
-
     # More splits than the merge has in flight would cost it a second trip to memory.
     most = min(resident, passes * MOST_SPLITS_AT_ONCE)
-    even = live(even_teams(most, passes, costs) if passes == problem.batch else most)
+    live = live_teams(route.schedule, most, passes, passes * tiles, kernel.tile)
+    even = min(live, even_teams(most, passes, costs)) if passes == problem.batch else live
     slack = _split_tiles(problem, kernel, route.team_tokens, costs) if call.adapts else 0
     # The fuller the GPU is with whole requests, the less a cut can save.
     saved = tiles - 1 - slack * min(1, 2 * passes / resident)
@@ -105,7 +103,7 @@ def _balanced(problem: Problem, route: Route, passes: int, call: Call) -> Route 
         return None
     if not call.adapts or passes == 1 or route.pass_tokens or problem.lengths_known:
         return route._replace(teams=even, splits=even)
-    return route._replace(teams=live(most), splits=live(most), even_teams=even, split_tiles=slack)
+    return route._replace(teams=live, splits=live, even_teams=even, split_tiles=slack)
 
 
 def _route(problem: Problem, assigned: Assignment, call: Call) -> Route:

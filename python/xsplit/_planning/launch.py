@@ -15,7 +15,7 @@ from .kernels import native_variants, split_variants
 from .layout import Layout
 from .merge import native_merge, triton_merge
 from .plan import Plan, layout_for
-from .scalars import call_fields, grouped_fields, step_fields
+from .scalars import Fields, call_fields, grouped_fields, step_fields
 from .scratch import Scratch
 
 
@@ -66,14 +66,13 @@ def _merge(
 
 
 def _steps(
-    plan: Plan, target: Target, problem: Problem, layout: Layout, operands: Operands, out: Tensor
+    plan: Plan, target: Target, problem: Problem, layout: Layout, operands: Operands, fields: Fields
 ) -> Iterator[Step]:
     """Any groups. Then in each round, every route's split kernel and finisher, and the merge."""
     if plan.backend == "torch":
         split = _split_variant(plan, target, layout.tallest.kernel.name)
         yield Step(split, layout.grid(layout.tallest), b"")
         return
-    fields = call_fields(problem, layout, operands, out)
     if groups := layout.groups:
         own_fields = {**fields, **grouped_fields(problem, layout, groups)}
         split = _split_variant(plan, target, groups.route.kernel.name)
@@ -99,10 +98,14 @@ def _steps(
 
 
 def launch_for(
-    plan: Plan, target: Target, problem: Problem, operands: Operands, out: Tensor
+    plan: Plan, target: Target, problem: Problem, operands: Operands, out: Tensor, fixed: Fields
 ) -> Launch:
-    """It serves all calls whose tensors have these shapes, strides, dtypes and alignment."""
+    """It serves all calls whose tensors have these shapes, strides, dtypes and alignment.
+
+    `fixed` comes from `fixed_fields`.
+    """
     layout = layout_for(plan, problem)
+    fields = fixed | call_fields(problem, layout, operands, out)
     return Launch(
-        tuple(_steps(plan, target, problem, layout, operands, out)), layout.scratch, layout
+        tuple(_steps(plan, target, problem, layout, operands, fields)), layout.scratch, layout
     )

@@ -67,7 +67,7 @@ class Layout(NamedTuple):
 
     @property
     def split_limit(self) -> int:
-        return max(route.splits for route in self.routes)
+        return max([route.splits for route in self.routes])
 
     @property
     def tallest(self) -> Route:

@@ -205,15 +205,28 @@ def _prefix_fields(groups: Groups) -> Fields:
     return dict(zip(_OF_PREFIXES, values, strict=True))
 
 
-def call_fields(problem: Problem, layout: Layout, operands: Operands, out: Tensor) -> Fields:
-    """The rest of `abi.SCALARS`."""
-    caches, scratch = (operands.k, operands.v, operands.extra), layout.scratch
+def fixed_fields(problem: Problem, operands: Operands) -> Fields:
+    """Those of `abi.SCALARS` that no size of the batch changes."""
+    caches = operands.k, operands.v, operands.extra
     layouts = [None if cache is None else (cache.shape, cache.stride()) for cache in caches]
     shared, cache_step = _layer_fields(problem.shape, *layouts)
     fields = shared | {
+        "flags": _flags(problem, operands, cache_step),
+        "k_scale_stride": int(operands.k_scales is not None and operands.k_scales.numel() > 1),
+        "v_scale_stride": int(operands.v_scales is not None and operands.v_scales.numel() > 1),
+        **{name: getattr(problem, name) or 0 for name in _NUMBERS},
+    }
+    if operands.k_block_scales is not None:
+        _add_block_scales(fields, operands)
+    return fields
+
+
+def call_fields(problem: Problem, layout: Layout, operands: Operands, out: Tensor) -> Fields:
+    """The rest of `abi.SCALARS`, but for the fields of absent tensors."""
+    scratch = layout.scratch
+    fields = {
         "place_offset": scratch.place_offset,
         "tile_result_offset": scratch.tile_result_offset,
-        "flags": _flags(problem, operands, cache_step),
         "batch": problem.batch,
         "tokens": problem.tokens,
         "batch_tokens": 1 if problem.ragged else problem.max_q_len,
@@ -221,16 +234,12 @@ def call_fields(problem: Problem, layout: Layout, operands: Operands, out: Tenso
         "max_keys": problem.max_keys,
         "max_extra_keys": problem.max_extra_keys,
         "bias_extent": 0 if operands.rel_bias is None else operands.rel_bias.shape[-1],
-        "k_scale_stride": int(operands.k_scales is not None and operands.k_scales.numel() > 1),
-        "v_scale_stride": int(operands.v_scales is not None and operands.v_scales.numel() > 1),
         "merges": int(scratch.size > 0),
         "merge_ways": layout.merge_ways,
         "token_slots": layout.token_slots,
         "split_slots": layout.split_slots,
         "split_limit": layout.split_limit,
     }
-    for name in _NUMBERS:
-        fields[name] = getattr(problem, name) or 0
     _add_rows(fields, "q", operands.q)
     _add_rows(fields, "out", out)
     _add_rows(fields, "bias", operands.rel_bias)
@@ -239,8 +248,6 @@ def call_fields(problem: Problem, layout: Layout, operands: Operands, out: Tenso
     _add_list(fields, "extra", operands.extra_indices)
     if layout.groups:
         fields.update(_prefix_fields(layout.groups))
-    if operands.k_block_scales is not None:
-        _add_block_scales(fields, operands)
     if (mask := operands.draft_mask) is not None:
         fields.update(zip(_MASK, row_strides(mask.shape, mask.stride()), strict=True))
     return fields

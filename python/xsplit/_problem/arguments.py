@@ -9,9 +9,10 @@ from .._errors import ArgumentTypeError
 from .._spec import operators
 from .._spec.operators import KERNEL_SETTINGS, OPERANDS, argument_name, operands_of, settings_of
 from .call_checks.declared import check_operand, check_setting
-from .call_checks.dense import check_decode, check_mla_decode
+from .call_checks.dense import check_decode, check_dense_sizes, check_mla_decode
 from .call_checks.narrow import joined_query
-from .call_checks.sparse import check_sparse_decode
+from .call_checks.sparse import check_sparse_decode, check_sparse_sizes
+from .checks.tensors import TensorCheck, sizes_alone
 from .prefixes import PREFIX_FIELDS, prefix_fields
 from .problem import Operands, Problem
 from .sparse_kv import SparseKV
@@ -24,13 +25,18 @@ class Operator:
     """The host's side of one operator's rows in `_spec/operators.py`."""
 
     def __init__(
-        self, name: str, own_checks: Callable[[Operands, dict[str, Any]], Problem]
+        self,
+        name: str,
+        own_checks: Callable[[Operands, dict[str, Any]], Problem],
+        size_checks: Callable[[Problem, Operands, dict[str, Any], TensorCheck], Problem],
     ) -> None:
-        self.name, self._own_checks = name, own_checks
+        """`size_checks` are those of `own_checks` that look at the sizes of the batch."""
+        self.name, self._own_checks, self._size_checks = name, own_checks, size_checks
         self.operands, self.settings = operands_of(name), settings_of(name)
         self.defaults = {argument_name(name, row.name): None for row in self.operands}
         self.defaults |= {argument_name(name, row.name): row.default for row in self.settings}
         self._shaped = [row for row in self.operands if row.shapes]
+        self._sized = [row for row in self._shaped if row.has_batch_sizes]
         self._optional = [row.name for row in self.operands if not row.required]
         self._settings = {row.name: row for row in self.settings}
 
@@ -46,6 +52,15 @@ class Operator:
         fields = vars(problem) | rest
         features += [row.name for row in KERNEL_SETTINGS if fields[row.name] != row.off]
         return problem.having(**rest, features=frozenset(features))
+
+    def resize(self, problem: Problem, given: Operands, settings: Settings) -> Problem:
+        """`check`, for a call that differs from `problem` only in the sizes of its batch."""
+        values = dict(zip(self._settings, settings, strict=True))
+        problem = self._size_checks(problem, given, values, sizes_alone)
+        for operand in self._sized:
+            if getattr(given, operand.name) is not None:
+                check_operand(operand, given, problem)
+        return problem
 
     def checked(self, **arguments: Any) -> tuple[Problem, Operands]:
         """For callers that launch nothing. Optional arguments may be left out."""
@@ -101,9 +116,9 @@ class Binding:
         return Operands(*given), tuple(settings)
 
 
-DECODE = Operator(operators.DECODE, check_decode)
-MLA = Operator(operators.MLA, check_mla_decode)
-SPARSE = Operator(operators.SPARSE, check_sparse_decode)
+DECODE = Operator(operators.DECODE, check_decode, check_dense_sizes)
+MLA = Operator(operators.MLA, check_mla_decode, check_dense_sizes)
+SPARSE = Operator(operators.SPARSE, check_sparse_decode, check_sparse_sizes)
 OPERATORS = {operator.name: operator for operator in (DECODE, MLA, SPARSE)}
 
 SPARSE_FIELDS = tuple(

@@ -119,7 +119,7 @@ def _spell(words: Tensor, layer: str, page_size: int, q_len: int) -> str:
 
 def check_prefixes(problem: Problem, given: Operands, settings: dict[str, Any]) -> None:
     """Takes `PREFIX_FIELDS` out of the settings."""
-    layer, page_size, q_len = (settings.pop(name) for name in PREFIX_FIELDS)
+    layer, page_size, q_len = map(settings.pop, PREFIX_FIELDS)
     if given.prefixes is None:
         return
     if given.block_table is None:

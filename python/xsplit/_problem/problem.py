@@ -30,10 +30,10 @@ class Problem(_Settings):
 
     shape: Shape
     device: torch.device
-    batch: int  # requests; each row of sparse_decode is one
-    tokens: int  # query tokens
-    max_q_len: int
-    max_keys: int  # what a request can address
+    batch: int = 0  # requests; each row of sparse_decode is one
+    tokens: int = 0  # query tokens
+    max_q_len: int = 1
+    max_keys: int = 0  # what a request can address
     max_extra_keys: int = 0
     ragged: bool = False
     lengths_known: bool = False  # every request has exactly max_keys and max_extra_keys

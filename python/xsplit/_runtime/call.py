@@ -1,12 +1,13 @@
 """Runs a call: arguments, checked problem, plan, backend.
 
 Checks and planning depend only on a call's signature, so each signature pays for them once.
+One that is new only in the sizes of its batch pays for what depends on those.
 """
 
 import math
 from functools import cache, lru_cache
-from operator import itemgetter
-from typing import Any
+from operator import attrgetter, itemgetter
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,16 +16,17 @@ from .._errors import ArgumentError, BackendError
 from .._planning.choices import environment_fingerprint, resolve_options, wants_value_checks
 from .._planning.launch import Launch, launch_for
 from .._planning.plan import Plan, check_options
+from .._planning.scalars import fixed_fields
 from .._problem.arguments import Binding, Operator
 from .._problem.call_checks.values import check_values
 from .._problem.checks.overlap import Footprint, overlap
 from .._problem.checks.scalars import boolean
 from .._problem.checks.tensors import check_plain, check_writable, is_aligned, tensor
 from .._problem.problem import Operands, Problem
-from .._spec.operators import argument_name
+from .._spec.operators import OPERANDS, Holds, argument_name
 from . import trace
 from .backends.base import Backend
-from .call_cache import SignatureCache
+from .call_cache import ResizingCache
 from .plans import fall_back, forget_plans, replay, unbounded_plan
 
 Result = Tensor | tuple[Tensor, Tensor]
@@ -33,7 +35,7 @@ COMMON = ("return_lse", "policy", "num_splits", "backend")  # what every operato
 _MOST_FORMS = 1024
 
 _forms: dict[tuple[Any, ...], "_Form"] = {}
-_signatures: SignatureCache["_Prepared"] = SignatureCache()
+_signatures: ResizingCache["_Prepared"] = ResizingCache(attrgetter("batch_axes"))
 
 
 def forget_signatures() -> None:
@@ -51,6 +53,17 @@ def _checks_values(device: torch.device, _fingerprint: tuple[Any, ...]) -> bool:
 def _spell_tensors(operator: str) -> list[str]:
     inputs = [f"the input {argument_name(operator, name)}" for name in Operands._fields]
     return [*inputs, "out", "the plan's scratch"]
+
+
+def _batch_axes(given: Operands, out: Tensor | None, scratch: Tensor | None) -> list[int]:
+    """For each tensor of a call, how many of its first axes have sizes of the batch."""
+    query_axes = given.q.dim() - 2
+    counts = [
+        query_axes if row.holds is Holds.QUERIES else own.dim() * row.has_batch_sizes
+        for row, own in zip(OPERANDS, given, strict=True)
+        if own is not None
+    ]
+    return counts + [query_axes] * (out is not None) + [0] * (scratch is not None)
 
 
 class _Overlaps:
@@ -96,23 +109,36 @@ class _Prepared:
         scratch: Any,
     ) -> None:
         return_lse, *options = common
-        self.problem = problem
         self.requires_grad = any(t.requires_grad for t in given if t is not None)
         self.wants_lse = boolean("return_lse", return_lse)
-        self.out_shape = (*given.q.shape[:-1], problem.shape.value_dim)
-        if out is not None:
-            tensor("out", out, [problem.shape.dtype], problem.device, self.out_shape)
-            check_writable("out", out)
         self.checks_values = _checks_values(problem.device, environment_fingerprint())
-        options_found = None
-        if plan is None:
-            options_found = resolve_options(*options)
-            plan = unbounded_plan(problem.shape, problem.device, options_found, problem.features)
-        else:
+        self._options = resolve_options(*options) if plan is None else None
+        if plan is not None:
             check_options(plan, *options)
         if scratch is not None:
             check_plain("scratch", scratch)
             plan = plan.with_scratch(scratch)  # checks the buffer as it is now
+        self._fixed = fixed_fields(problem, given)
+        self._take_sizes(problem, given, out, plan, scratch)
+        self.batch_axes = _batch_axes(given, out, scratch)
+
+    def resized(self, problem: Problem, given: Operands, out: Any, plan: Any, scratch: Any) -> Self:
+        """For a call that differs from this one only in the sizes of its batch."""
+        made = object.__new__(type(self))
+        vars(made).update(vars(self))
+        made._take_sizes(problem, given, out, plan, scratch)
+        return made
+
+    def _take_sizes(
+        self, problem: Problem, given: Operands, out: Any, plan: Any, scratch: Any
+    ) -> None:
+        self.problem, options = problem, self._options
+        self.out_shape = (*given.q.shape[:-1], problem.shape.value_dim)
+        if out is not None:
+            tensor("out", out, [problem.shape.dtype], problem.device, self.out_shape)
+            check_writable("out", out)
+        if options:
+            plan = unbounded_plan(problem.shape, problem.device, options, problem.features)
         backend, self.plan = replay(plan, problem)
         self.overlaps = None
         if out is not None or scratch is not None:
@@ -126,9 +152,9 @@ class _Prepared:
                 self._bind(backend, given, out)
             except BackendError as error:
                 # Triton compiles most kernels only now, so it can fail after dispatch chose it.
-                if options_found is None or options_found.backend:
+                if options is None or options.backend:
                     raise
-                on_torch = fall_back(plan, problem.device, options_found, error)
+                on_torch = fall_back(plan, problem.device, options, error)
                 backend, self.plan = replay(on_torch, problem)
                 self._bind(backend, given, out)
             # A plan's scratch has no room set aside for prefixes, which most calls do not pass.
@@ -136,8 +162,8 @@ class _Prepared:
             self.outgrows_scratch = has_groups and scratch.nbytes < self.scratch_bytes
 
     def _bind(self, backend: Backend, given: Operands, out: Tensor | None) -> None:
-        problem = self.problem
-        self.launch = launch_for(self.plan, backend.target, problem, *self._buffers(given, out))
+        problem, buffers = self.problem, self._buffers(given, out)
+        self.launch = launch_for(self.plan, backend.target, problem, *buffers, self._fixed)
         self.scratch_bytes = self.launch.scratch.size
         self.runner = backend.prepare(problem, self.launch, given)
 
@@ -197,9 +223,19 @@ class _Form:
         # Fewer than two would not come as a tuple, and the checks refuse such a call anyway.
         self.tensors = itemgetter(*tensors) if len(tensors) > 1 else lambda _: ()
 
-    def check(self, arguments: tuple[Any, ...], out: Any, plan: Any, scratch: Any) -> _Prepared:
-        given = Operands._make(self.operands(arguments))
-        problem = self._operator.check(given, self._settings(arguments))
+    def check(
+        self,
+        arguments: tuple[Any, ...],
+        out: Any,
+        plan: Any,
+        scratch: Any,
+        earlier: _Prepared | None = None,
+    ) -> _Prepared:
+        given, settings = Operands._make(self.operands(arguments)), self._settings(arguments)
+        if earlier:
+            problem = self._operator.resize(earlier.problem, given, settings)
+            return earlier.resized(problem, given, out, plan, scratch)
+        problem = self._operator.check(given, settings)
         return _Prepared(problem, given, out, self._common(arguments), plan, scratch)
 
 

@@ -51,9 +51,46 @@ class SignatureCache(Generic[T]):
             # Wrappers can equal plain tensors in type and layout, which only a guard sees through.
             if signature is None or (entry and any(map(why_not_plain, tensors))):
                 return make(*inputs), addresses
-            value = make(*inputs) if entry is None else entry[1]
+            value = self._make(outline, tensors, make, inputs) if entry is None else entry[1]
             if len(self._entries) >= _MOST_ENTRIES:
                 self.clear()
             entry = self._entries[signature] = layout_guard(tensors), value
         self._latest[outline] = entry
         return entry[1], addresses
+
+    def _make(
+        self,
+        outline: Hashable,
+        tensors: Sequence[Any],
+        make: Callable[..., T],
+        inputs: Sequence[Any],
+    ) -> T:
+        return make(*inputs)
+
+
+class ResizingCache(SignatureCache[T]):
+    """After its inputs, `make` gets the value of tensors that were alike but for some sizes."""
+
+    def __init__(self, free_axes: Callable[[T], Sequence[int]]) -> None:
+        """`free_axes` says of a value, for each tensor, how many first axes may differ."""
+        super().__init__()
+        self._free_axes = free_axes
+        self._models: dict[Hashable, _Entry[T]] = {}
+
+    def clear(self) -> None:
+        super().clear()
+        self._models.clear()
+
+    def _make(
+        self,
+        outline: Hashable,
+        tensors: Sequence[Any],
+        make: Callable[..., T],
+        inputs: Sequence[Any],
+    ) -> T:
+        model = self._models.get(outline)
+        if model and model[0](*tensors):
+            return make(*inputs, model[1])
+        value = make(*inputs)
+        self._models[outline] = layout_guard(tensors, self._free_axes(value)), value
+        return value

@@ -37,6 +37,13 @@ class Operand(NamedTuple):
     # and other names are free. With none, the operator's own checks look at the tensor.
     shapes: tuple[str, ...] = ()
 
+    @property
+    def has_batch_sizes(self) -> bool:
+        """Whether its shape follows the batch, and not the layer."""
+        if self.shapes:
+            return any(axis in ("B", "rows") for axes in self.shapes for axis in axes.split())
+        return self.holds not in (Holds.CACHE, Holds.BLOCK_SCALES)
+
 
 class Setting(NamedTuple):
     """A plain value. The struct has a field for an int or a float, and a flag for a bool."""

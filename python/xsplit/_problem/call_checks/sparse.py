@@ -10,7 +10,7 @@ from ..._errors import ArgumentError, ArgumentTypeError
 from ..._spec.cache_formats import E4M3_FLAVOURS, E4M3FN, MIXABLE, PACKED
 from ..._spec.formats import LATENT_KEY_DIM, LATENT_VALUE_DIM, cache_dtypes
 from ..checks.scalars import MAX_KEYS, MAX_ROWS, choice, number
-from ..checks.tensors import INDEX_DTYPES, Axes, optional, tensor
+from ..checks.tensors import INDEX_DTYPES, Axes, TensorCheck, tensor
 from ..problem import Operands, Problem
 from ..shapes import SparseShape
 from .narrow import with_kv_scale
@@ -49,28 +49,52 @@ def check_latent_cache(name: str, cache: Any, format: str, device: torch.device 
 
 
 def check_index_list(
-    prefix: str, indices: Any, lengths: Any, indptr: Any, device: torch.device, rows: int | None
+    prefix: str,
+    indices: Any,
+    lengths: Any,
+    indptr: Any,
+    device: torch.device,
+    rows: int | None,
+    check: TensorCheck = tensor,
 ) -> int:
     """The most entries that a row can have."""
     if lengths is not None and indptr is not None:
         raise ArgumentError(f"pass {prefix}lengths or {prefix}indptr, not both")
     form: Axes = ["rows" if rows is None else rows, "width"] if indptr is None else ["entries"]
-    width = tensor(f"{prefix}indices", indices, INDEX_DTYPES, device, form).shape[-1]
+    width = check(f"{prefix}indices", indices, INDEX_DTYPES, device, form).shape[-1]
     if width > (limit := MAX_KEYS if indptr is None else 2**31 - 1):
         raise ArgumentError(f"{prefix}indices is {width} wide; the limit is {limit}")
-    optional(f"{prefix}lengths", lengths, INDEX_DTYPES, device, [indices.shape[0]])
-    bounds = "rows + 1" if rows is None else rows + 1
-    optional(f"{prefix}indptr", indptr, INDEX_DTYPES, device, [bounds])
+    if lengths is not None:
+        check(f"{prefix}lengths", lengths, INDEX_DTYPES, device, [indices.shape[0]])
+    if indptr is not None:
+        bounds = "rows + 1" if rows is None else rows + 1
+        check(f"{prefix}indptr", indptr, INDEX_DTYPES, device, [bounds])
     return min(width, MAX_KEYS)
+
+
+def check_sparse_sizes(
+    problem: Problem, given: Operands, _: dict[str, Any], check: TensorCheck = tensor
+) -> Problem:
+    rows, device = given.q.shape[0], problem.device
+    if rows > MAX_ROWS:
+        raise ArgumentError(f"q has {rows} query rows; the limit is {MAX_ROWS}")
+    main = given.main_indices, given.main_lengths, given.main_indptr
+    extra = given.extra_indices, given.extra_lengths, given.extra_indptr
+    return problem.having(
+        batch=rows,
+        tokens=rows,
+        max_keys=check_index_list("main.", *main, device, rows, check),
+        max_extra_keys=0
+        if given.extra is None
+        else check_index_list("extra.", *extra, device, rows, check),
+    )
 
 
 def check_sparse_decode(given: Operands, settings: dict[str, Any]) -> Problem:
     format, extra_format = settings.pop("main_format"), settings.pop("extra_format")
     scale = settings.pop("scale")
     q = tensor("q", given.q, [torch.bfloat16], None, ("rows", "H", "D"))
-    rows, heads, width = q.shape
-    if rows > MAX_ROWS:
-        raise ArgumentError(f"q has {rows} query rows; the limit is {MAX_ROWS}")
+    _, heads, width = q.shape
     if extra_format != format and {format, extra_format} != {*MIXABLE}:
         raise ArgumentError(
             f"extra must have main's format {format!r}, got {extra_format!r}; "
@@ -79,34 +103,27 @@ def check_sparse_decode(given: Operands, settings: dict[str, Any]) -> Problem:
     kv_dtype = getattr(given.k, "dtype", None) if format == "plain" else None
     shape = _sparse_shape(heads, format, width, kv_dtype if kv_dtype in _PLAIN_DTYPES else None)
 
-    def check_part(
-        name: str, format: str, cache: Any, indices: Any, lengths: Any, indptr: Any
-    ) -> int:
+    for name, own_format, cache in (
+        ("main", format, given.k),
+        ("extra", extra_format, given.extra),
+    ):
         if cache is None:
-            return 0
-        check_latent_cache(f"{name}.cache", cache, format, q.device)
+            continue
+        check_latent_cache(f"{name}.cache", cache, own_format, q.device)
         if format == "plain" and cache.size(-1) != width:
             raise ArgumentError(f"{name}.cache must be {width} wide like q, got {cache.size(-1)}")
         if cache.dtype != given.k.dtype:
             raise ArgumentTypeError(
                 f"{name}.cache must have dtype {given.k.dtype} like main's, got {cache.dtype}"
             )
-        return check_index_list(f"{name}.", indices, lengths, indptr, q.device, rows)
-
-    main = (given.main_lengths, given.main_indptr)
-    extra = (given.extra_lengths, given.extra_indptr)
+    bounds = given.main_lengths, given.main_indptr, given.extra_lengths, given.extra_indptr
     problem = Problem(
         shape,
         q.device,
-        batch=rows,
-        tokens=rows,
-        max_q_len=1,
-        max_keys=check_part("main", format, given.k, given.main_indices, *main),
-        max_extra_keys=check_part("extra", extra_format, given.extra, given.extra_indices, *extra),
-        lengths_known=all(bounds is None for bounds in main + extra),
+        lengths_known=all(each is None for each in bounds),
         scale=width**-0.5 if scale is None else number("scale", scale),
         main_fp8=settings.pop("main_fp8"),
         extra_fp8=settings.pop("extra_fp8"),
         extra_format=None if extra_format == format else extra_format,
     )
-    return with_kv_scale(problem, given, settings)
+    return with_kv_scale(check_sparse_sizes(problem, given, settings), given, settings)

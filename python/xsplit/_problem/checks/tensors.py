@@ -1,6 +1,6 @@
 """Checks on what the host can see of a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import gcd
 from typing import Any
 
@@ -14,6 +14,7 @@ ALIGNMENT = 16
 INDEX_DTYPES = (torch.int32, torch.int64)
 # A size, or the name of an axis that may have any.
 Axes = Sequence[int | str]
+TensorCheck = Callable[..., Tensor]  # `tensor` or `sizes_alone`
 
 
 def _spell(axes: Axes) -> str:
@@ -65,8 +66,19 @@ def tensor(
         raise ArgumentTypeError(f"{name} must have dtype {wanted}, got {value.dtype}")
     if device is not None and value.device != device:
         raise ArgumentError(f"{name} is on {value.device}; it must be on {device} like the rest")
-    if value.device.type not in ("cpu", "cuda"):
+    if not (value.is_cuda or value.is_cpu):
         raise ArgumentError(f"{name} is on {value.device}; it must be on a CPU or a CUDA/ROCm GPU")
+    return sizes_alone(name, value, dtypes, device, *forms)
+
+
+def sizes_alone(
+    name: str,
+    value: Any,
+    _dtypes: Sequence[torch.dtype],
+    _device: torch.device | None,
+    *forms: Axes,
+) -> Tensor:
+    """`tensor`, for one that has passed it with other sizes."""
     shape = value.shape
     if not _has_a_form(shape, forms):
         wanted = " or ".join(dict.fromkeys(map(_spell, forms)))
@@ -86,11 +98,14 @@ def optional(
         tensor(name, value, dtypes, device, *forms)
 
 
-def check_table(table: Any, indptr: Any, batch: int, device: torch.device) -> int:
+def check_table(
+    table: Any, indptr: Any, batch: int, device: torch.device, check: TensorCheck = tensor
+) -> int:
     """Gives the entries of a row, or of all where the table is flat."""
-    optional("page_indptr", indptr, INDEX_DTYPES, device, [batch + 1], [batch])
+    if indptr is not None:
+        check("page_indptr", indptr, INDEX_DTYPES, device, [batch + 1], [batch])
     form: Axes = [batch, "max_pages"] if indptr is None else ["pages of all requests"]
-    width = tensor("block_table", table, INDEX_DTYPES, device, form).shape[-1]
+    width = check("block_table", table, INDEX_DTYPES, device, form).shape[-1]
     if width >= 2**31:
         raise ArgumentError(f"block_table must have under 2**31 entries, got {width}")
     return width

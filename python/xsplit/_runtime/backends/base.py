@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import repeat
+from operator import is_not
 from struct import Struct
 
 from torch import Tensor
@@ -45,8 +47,9 @@ class Backend(ABC):
 
 
 @lru_cache(maxsize=256)
-def _pointer_struct(operands: str) -> Struct:
-    return Struct(f"<{operands}3Q")
+def _pointer_struct(*present: bool) -> tuple[Struct, int]:
+    """With the count of the operands that are present. An absent one is zeros."""
+    return Struct(f"<{''.join('Q' if own else '8x' for own in present)}3Q"), sum(present)
 
 
 class KernelBackend(Backend):
@@ -58,9 +61,8 @@ class KernelBackend(Backend):
 
     def prepare(self, problem: Problem, launch: Launch, operands: Operands) -> Runner:
         submit = self.bind(launch.steps)
-        codes = ["8x" if t is None else "Q" for t in operands]  # an absent one is zeros
-        present = codes.count("Q")
-        pack, address = _pointer_struct("".join(codes)).pack, Tensor.data_ptr
+        pointers, present = _pointer_struct(*map(is_not, operands, repeat(None)))
+        pack, address = pointers.pack, Tensor.data_ptr
 
         def run(
             inputs: Operands,

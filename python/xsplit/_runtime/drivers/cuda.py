@@ -4,6 +4,7 @@ import ctypes
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from ..._errors import BackendError
@@ -58,14 +59,13 @@ class _ArgumentBuffer(threading.local):
         return options
 
 
-class _Launcher(dict[int, Any]):
+class _Configs(dict[int, Any]):
     """Launch configurations by stream. None changes once made, so threads can share them."""
 
-    __slots__ = ("function", "grid", "handle", "scalars")
+    __slots__ = ("function", "grid")
 
-    def __init__(self, function: Function, grid: tuple[int, int], scalars: bytes) -> None:
-        self.function, self.grid, self.scalars = function, grid, scalars
-        self.handle = function.handle
+    def __init__(self, function: Function, grid: tuple[int, int]) -> None:
+        self.function, self.grid = function, grid
 
     def __missing__(self, stream: int) -> Any:
         config = cu.CUlaunchConfig()
@@ -79,6 +79,10 @@ class _Launcher(dict[int, Any]):
             self.clear()
         self[stream] = config
         return config
+
+
+_configs = lru_cache(maxsize=1024)(_Configs)  # batches of many sizes have the same grid
+_Launcher = tuple[_Configs, Any, bytes]  # with the function's handle and the scalars
 
 
 class CudaDriver:
@@ -115,7 +119,7 @@ class CudaDriver:
             cu.cuThreadExchangeStreamCaptureMode(previous)
 
     def bind(self, function: Function, grid: tuple[int, int], scalars: bytes) -> _Launcher:
-        return _Launcher(function, grid, scalars)
+        return _configs(function, grid), function.handle, scalars
 
     def submit(self, launchers: Sequence[_Launcher], pointers: bytes) -> None:
         # Another device may be current, or none on a thread that has not used CUDA yet.
@@ -128,10 +132,10 @@ class CudaDriver:
     def _launch(self, launchers: Sequence[_Launcher], pointers: bytes) -> None:
         stream = self._current_stream()
         filled = None
-        for launcher in launchers:
-            if launcher.scalars != filled:
-                filled = launcher.scalars
+        for configs, handle, scalars in launchers:
+            if scalars != filled:
+                filled = scalars
                 options = self._buffer.fill(pointers + filled)
-            result = cu.cuLaunchKernelEx(launcher[stream], launcher.handle, 0, options)
+            result = cu.cuLaunchKernelEx(configs[stream], handle, 0, options)
             if result[0]:
                 _checked(result)
