@@ -342,13 +342,13 @@ KERNEL {
   using namespace decode;
   BlockShared& shared = *reinterpret_cast<BlockShared*>(dynamic_shared);
   const int warp = warp_id();
-  specialised<Entry::XSPLIT_ENTRY>(args, [&](const Args& args, auto hurries) INLINED {
+  specialised<Entry::XSPLIT_ENTRY>(args, [&](const Args& args, auto entry) INLINED {
     const auto work = [&](auto& schedule, auto& request, auto& split, auto& rows)
                           INLINED { attend(args, schedule, request, split, rows, warp, shared); };
     if constexpr (kShortOfRegisters) {
-      for_each_split<false, kRuns>(args, hurries, work, ParkInWarp<false>{shared.walks[warp]});
+      for_each_split<false, kRuns>(args, entry, work, ParkInWarp<false>{shared.walks[warp]});
     } else {
-      for_each_split<false, kRuns>(args, hurries, work);
+      for_each_split<false, kRuns>(args, entry, work);
     }
   });
 }

@@ -51,7 +51,9 @@ class Nvfp4Stage {
         } else {
           // The host counts a cache as unaligned if a stride needs more than 32 bits.
           const char* page = opaque(plane + multiply_wide(slot.page, page_stride));
-          copy_async<bytes>(place, page + multiply_wide(slot.within, token_stride), present);
+          // In a token-major page the rest of a line is that of the next heads.
+          copy_async<bytes, Fetch::kWholeLine>(
+              place, page + multiply_wide(slot.within, token_stride), present);
         }
       };
       const auto first = TileAddress<kPitch>::of(shared_address(to.keys_), lane_id() / kRowLanes,

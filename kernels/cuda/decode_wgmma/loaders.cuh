@@ -19,27 +19,29 @@ DEVICE void find_splits(const Args& args, Shared& shared) {
     if (!rings_ready) sync_threads(kRingsReadyForFinder, kThreads);
     rings_ready = true;
   };
-  for_each_split<false>(
-      args, std::true_type{}, [&](auto& schedule, auto& request, auto& split, auto& rows) {
-        const PageTable table(args, request, split);
-        wait_for_rings();
-        Job& job = shared.jobs.reserve(job_turn);
-        if (lane_id() == 0) job = {request, split, rows, table, rows.live_rows(args, request)};
-        shared.jobs.publish(job_turn);
+  for_each_split<false>(args, EntryOf<Entry::kHurried>{},
+                        [&](auto& schedule, auto& request, auto& split, auto& rows) {
+                          const PageTable table(args, request, split);
+                          wait_for_rings();
+                          Job& job = shared.jobs.reserve(job_turn);
+                          if (lane_id() == 0)
+                            job = {request, split, rows, table, rows.live_rows(args, request)};
+                          shared.jobs.publish(job_turn);
 #pragma unroll 1
-        for (int step = 0; step < split.main_tiles; ++step) {
-          PageIds& ids = shared.pages.reserve(page_turn);
+                          for (int step = 0; step < split.main_tiles; ++step) {
+                            PageIds& ids = shared.pages.reserve(page_turn);
 #pragma unroll
-          for (int run = 0; run < kTile; run += kLanes) {
-            const int key = run + lane_id(), position = (split.first_tile + step) * kTile + key;
-            table.copy_entry(args, position, 0, ids.low_words + key);
-            if (table.has_high_word(args, position))
-              table.copy_entry(args, position, 0, ids.high_words + key, 1);
-          }
-          shared.pages.publish_copies(page_turn);
-        }
-        record_splits(args, schedule, request, split);
-      });
+                            for (int run = 0; run < kTile; run += kLanes) {
+                              const int key = run + lane_id(),
+                                        position = (split.first_tile + step) * kTile + key;
+                              table.copy_entry(args, position, 0, ids.low_words + key);
+                              if (table.has_high_word(args, position))
+                                table.copy_entry(args, position, 0, ids.high_words + key, 1);
+                            }
+                            shared.pages.publish_copies(page_turn);
+                          }
+                          record_splits(args, schedule, request, split);
+                        });
   wait_for_rings();
   Job& end = shared.jobs.reserve(job_turn);
   if (lane_id() == 0) end.live_rows = 0;

@@ -148,11 +148,20 @@ KERNEL {
   using namespace latent_mma;
   StepMemory& shared = *reinterpret_cast<StepMemory*>(dynamic_shared);
   const int warp = warp_id();
-  specialised<Entry::XSPLIT_ENTRY>(args, [&](const Args& args, auto hurries) INLINED {
+  const auto run = [&](const Args& args, auto entry) INLINED {
     for_each_split<kSparse>(
-        args, hurries,
+        args, entry,
         [&](auto& schedule, auto& request, auto& split, auto& rows)
             INLINED { attend(args, schedule, request, split, rows, warp, shared); },
         ParkInWarp<kSparse>{shared.walks[warp]});
+  };
+  specialised<Entry::XSPLIT_ENTRY>(args, [&](const Args& args, auto entry) INLINED {
+    // The branches for 4-bit records slow the others down, so calls with none have a third copy.
+    if constexpr (kFormat == Format::kV41 && entry.value != Entry::kGeneral) {
+      Args without_fp4 = args;
+      without_fp4.flags &= ~(kMainFp4 | kExtraFp4);
+      if (without_fp4.flags == args.flags) return run(without_fp4, entry);
+    }
+    run(args, entry);
   });
 }

@@ -138,7 +138,8 @@ class RingLoader {
       if constexpr (kUnalignedCache) {
         copy_unaligned(to, from, bytes, present);
       } else {
-        copy_key<bytes>(to, from, present);
+        // Half of the records with an odd pitch begin amid a sector.
+        copy_key<bytes, kPitch % 32 ? Fetch::kThroughL1 : Fetch::kDirect>(to, from, present);
       }
     };
     // TileAddress::of(), with the permutation last for the sake of copy_streaming().

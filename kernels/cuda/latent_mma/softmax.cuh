@@ -16,28 +16,28 @@ class Softmax {
   // Row n sees the tile's first `visible(n)` keys. No row stores before all have read, so that
   // their latencies overlap.
   DEVICE void weigh(StepMemory& shared, const Stage& stage, auto visible) {
-    float scores[kOwnRows][4], highest[kOwnRows];
+    float scores[kOwnRows][4], highest[kOwnRows], rescales[kOwnRows];
+    bool rises = false;
     UNROLL for (int n = 0; n < kOwnRows; ++n) {
       read_scores(shared, stage, softmax_row(n), visible(n), scores[n]);
-      highest[n] = maxima_[n];
+      highest[n] = maxima_[n], rescales[n] = 1;
       UNROLL for (float score : scores[n]) highest[n] = fmaxf(highest[n], score);
+      rises |= highest[n] - maxima_[n] > kSlack;
     }
-    UNROLL for (int reach = 1; reach < kRowThreads; reach *= 2) {
-      UNROLL for (float& own : highest) own = fmaxf(own, __shfl_xor_sync(kAllLanes, own, reach));
-    }
+    // Shuffles would queue behind the other warps' copies.
+    if ((kFolds && kTileSteps == 1) || __any_sync(kAllLanes, rises))
+      raise_maxima(highest, rescales);
     UNROLL for (int n = 0; n < kOwnRows; ++n) {
-      const float rescale = fast_exp2(maxima_[n] - highest[n]);
-      maxima_[n] = highest[n];
       float (&s)[4] = scores[n];
-      UNROLL for (float& score : s) score = weight_of(score, highest[n]);
-      sums_[n] = fmaf(sums_[n], rescale, (s[0] + s[1]) + (s[2] + s[3]));
+      UNROLL for (float& score : s) score = weight_of(score, maxima_[n]);
+      sums_[n] = fmaf(sums_[n], rescales[n], (s[0] + s[1]) + (s[2] + s[3]));
       Weight* weights = shared.weights + softmax_row(n) * kWeightPitch + first_key();
       if constexpr (kRoundsLate) {
         *reinterpret_cast<float4*>(weights) = {s[0], s[1], s[2], s[3]};
       } else {
         *reinterpret_cast<uint2*>(weights) = {pack<kWide>(s[0], s[1]), pack<kWide>(s[2], s[3])};
       }
-      if (first_key() == 0) shared.rescales[softmax_row(n)] = rescale;
+      if (first_key() == 0) shared.rescales[softmax_row(n)] = rescales[n];
     }
   }
 
@@ -53,6 +53,19 @@ class Softmax {
 
  private:
   DEVICE static int first_key() { return threadIdx.x % kRowThreads * 4; }
+
+  // `highest` comes as the thread's own.
+  DEVICE void raise_maxima(float (&highest)[kOwnRows], float (&rescales)[kOwnRows]) {
+    UNROLL for (int reach = 1; reach < kRowThreads; reach *= 2) {
+      UNROLL for (float& own : highest) own = fmaxf(own, __shfl_xor_sync(kAllLanes, own, reach));
+    }
+    UNROLL for (int n = 0; n < kOwnRows; ++n) {
+      if (highest[n] - maxima_[n] > kSlack) {
+        rescales[n] = fast_exp2(maxima_[n] - highest[n]);
+        maxima_[n] = highest[n];
+      }
+    }
+  }
 
   // Adds up the slices' shares.
   DEVICE static void read_scores(const StepMemory& shared, const Stage& stage, int r, int visible,

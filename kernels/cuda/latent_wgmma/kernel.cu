@@ -94,7 +94,7 @@ KERNEL {
   if (warp < 4) {
     grow_registers<kScorerRegisters>();
     for_each_split<kSparse>(
-        args, std::true_type{},
+        args, EntryOf<Entry::kHurried>{},
         [&](auto& schedule, auto& request, auto& split, auto&) {
           if (shared.thread() < kLanes) record_splits(args, schedule, request, split);
           score_split(args, shared, turn);

@@ -54,8 +54,6 @@ DEVICE float2 store_weights(const Scores& scores, float2 maxima, uint32_t panel,
 // A softmax takes a step in two calls. move_maxima() returns the rescale of own_row(lane % 2),
 // and weigh() stores the weights.
 
-// A row's running max moves only when a score exceeds it by kSlack, so the output is seldom
-// rescaled.
 class RunningSoftmax {
  public:
   DEVICE float move_maxima(const Scores& scores, bool) {
@@ -81,9 +79,6 @@ class RunningSoftmax {
   }
 
  private:
-  // float16 has less than one power of two left above 2^kWeightExponent.
-  static constexpr float kSlack = kWide == Element::kFloat16 ? 0.875f : 6;
-
   DEVICE float running_max() const { return lane_id() % 2 ? maxima_.y : maxima_.x; }
 
   float2 maxima_ = {kLowest, kLowest}, sums_ = {};

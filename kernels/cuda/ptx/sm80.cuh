@@ -71,20 +71,29 @@ DEVICE T opaque(T value) {
   return value;
 }
 
+enum class Fetch {
+  kDirect,
+  kThroughL1,  // which reads a sector once, wherever its two halves go
+  kWholeLine,  // L2 also fetches the rest of the 128 bytes, for another block
+};
+
 // Without `present`, it writes zeros and reads nothing.
-template <int kBytes>
+template <int kBytes, Fetch kFetch = Fetch::kDirect>
 DEVICE void copy_async(uint32_t to, const char* from, bool present) {
   static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
-#define XSPLIT_COPY(cache, bytes)                                               \
-  asm volatile("{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async." cache \
-               ".shared.global [%0], [%1], " bytes ", absent;}" ::"r"(to),      \
-               "l"(from), "r"(static_cast<unsigned>(present)))
-  if constexpr (kBytes == 16) {
-    XSPLIT_COPY("cg", "16");
-  } else if constexpr (kBytes == 8) {
-    XSPLIT_COPY("ca", "8");
+#define XSPLIT_COPY(form)                                                      \
+  asm volatile("{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async." form \
+               " [%0], [%1], %3, absent;}" ::"r"(to),                          \
+               "l"(from), "r"(static_cast<unsigned>(present)), "n"(kBytes))
+  constexpr bool kSkipsL1 = kBytes == 16 && kFetch != Fetch::kThroughL1;
+  if constexpr (kFetch == Fetch::kWholeLine && kSkipsL1) {
+    XSPLIT_COPY("cg.shared.global.L2::128B");
+  } else if constexpr (kFetch == Fetch::kWholeLine) {
+    XSPLIT_COPY("ca.shared.global.L2::128B");
+  } else if constexpr (kSkipsL1) {
+    XSPLIT_COPY("cg.shared.global");
   } else {
-    XSPLIT_COPY("ca", "4");
+    XSPLIT_COPY("ca.shared.global");
   }
 #undef XSPLIT_COPY
 }

@@ -11,11 +11,14 @@
 // How much code a variant spends on an early start. Each step also takes a few registers.
 enum class Entry { kGeneral, kTwoCopies, kHurried };
 
+template <Entry kEntry>
+using EntryOf = std::integral_constant<Entry, kEntry>;
+
 // A short call's time is mostly instruction latency, and most instructions before its first copy
 // test for options. So a call with none of the rarer ones runs a second copy of the kernel's body,
 // in which their absence is a constant. The arithmetic, and so every bit, is the same.
 // Engines pass ragged queries, flat tables and int64 lengths in every call, so those are not rare.
-// `body` takes the arguments, and whether to hurry: see set_out().
+// `body` takes the arguments, and the Entry of its copy.
 template <Entry kEntry, class Body>
 DEVICE void specialised(const Args& args, Body body) {
   constexpr int kRareFlags = kUnaligned | kMainFnuz | kExtraFnuz | kBlockTableInt64 |
@@ -28,13 +31,13 @@ DEVICE void specialised(const Args& args, Body body) {
   bool rare = kEntry == Entry::kGeneral || args.flags & kRareFlags;
   for_each_rare(args, [&](auto value) { rare |= static_cast<bool>(value); });
   rare |= args.step_keys[0] <= args.max_keys + args.max_extra_keys + kTile;
-  if (rare) return body(args, std::false_type{});
+  if (rare) return body(args, EntryOf<Entry::kGeneral>{});
   Args common = args;
   for_each_rare(common, [](auto& value) { value = {}; });
   if (kTakesGroups) __builtin_assume(common.role != kGrouped);  // its line has passes
   common.flags &= ~kRareFlags;
   common.step_keys[0] = INT_MAX;
-  body(common, std::bool_constant<kEntry == Entry::kHurried>{});
+  body(common, EntryOf<kEntry>{});
 }
 
 constexpr int kLineWords = 32;
@@ -132,7 +135,7 @@ DEVICE bool set_out(const Args& args, Walk<kSparse>& walk) {
 // Calls `work(schedule, request, split, rows)` for each split in which the block has rows.
 // A kernel that is short of registers passes `park`, which moves a Walk into shared memory.
 template <bool kSparse, bool kRuns = false, class Work, class Park = decltype(nullptr)>
-DEVICE void for_each_split(const Args& args, auto hurries, Work work, Park park = nullptr) {
+DEVICE void for_each_split(const Args& args, auto entry, Work work, Park park = nullptr) {
   // The successor starts no earlier, or calls would queue up on the SMs without end.
   const auto begin = [] {
     if (kSparse) wait_for_predecessor();
@@ -142,9 +145,10 @@ DEVICE void for_each_split(const Args& args, auto hurries, Work work, Park park 
   // Where registers allow, the walk sets out within the loop. All that the compiler moves out of
   // the loop then comes before the wait for the inputs.
   constexpr bool kParks = !std::is_null_pointer_v<Park>;
-  bool has_split = kParks && set_out<kRuns, hurries.value>(args, walk);
+  bool has_split = kParks && set_out<kRuns, entry.value == Entry::kHurried>(args, walk);
   NO_UNROLL for (;; has_split = false) {
-    if (!kParks && !walk.schedule.is_found()) has_split = set_out<kRuns, hurries.value>(args, walk);
+    if (!kParks && !walk.schedule.is_found())
+      has_split = set_out<kRuns, entry.value == Entry::kHurried>(args, walk);
     if (!has_split && !walk.schedule.template next<kRuns>(args, walk.request, walk.split)) break;
     if (walk.rows.live_rows(args, walk.request) <= 0) continue;
     if constexpr (!kParks) {

@@ -28,6 +28,10 @@ static_assert(kFormat == Format::kPlain || (kSparse && kWide == Element::kBfloat
 constexpr int kWeightExponent = kWide == Element::kFloat16 ? 15 : 0;
 static_assert(kWeightExponent == 0 || 1 << kWeightExponent == kFloat16WeightScale);
 
+// A row's running max moves only when a score exceeds it by this much, so the output is seldom
+// rescaled. float16 has less than one power of two left above 2^kWeightExponent.
+constexpr float kSlack = kWide == Element::kFloat16 ? 0.875f : 6;
+
 DEVICE float weight_of(float score, float running_max) {
   const float excess = score - running_max;
   return fast_exp2(kWeightExponent ? excess + kWeightExponent : excess);

@@ -18,10 +18,10 @@ DEVICE float power_of_two(uint32_t exponent) {
 
 // A dense cache is read once. Its keys leave L2 first, so that partial results stay for the merge
 // and are never written to memory. Listed keys are often another row's too.
-template <int kBytes>
+template <int kBytes, Fetch kListed = Fetch::kDirect>
 DEVICE void copy_key(uint32_t to, const char* from, bool present) {
   if constexpr (kSparse) {
-    copy_async<kBytes>(to, from, present);
+    copy_async<kBytes, kListed>(to, from, present);
   } else {
     copy_streaming<kBytes>(to, from, present);
   }

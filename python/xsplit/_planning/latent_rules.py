@@ -12,7 +12,6 @@ from .rules import ceil_div
 
 TALL_ROWS = 64
 _LISTED_KEYS_OF_A_ROW = 32  # in a chunk; they take about ten times the bytes of its partial result
-_MOST_LISTED_KEYS = 1024  # a finisher takes a chunk's tiles in turn, and a lone row waits for it
 # A lone request then takes under twice the time that all the teams would. More chunks would make a
 # large batch run in more rounds.
 _LONE_SHARE = 0.6
@@ -22,7 +21,7 @@ _MERGE_PARTS = 4  # into which latent_merge/kernel.cu divides a token with many 
 def latent_chunk(shape: Shape, kernel: Kernel, q_len: int) -> int:
     """Each chunk costs a restart and a partial result, but a small batch waits for its longest."""
     if isinstance(shape, SparseShape):
-        return min(_LISTED_KEYS_OF_A_ROW * kernel.rows, _MOST_LISTED_KEYS)
+        return _LISTED_KEYS_OF_A_ROW * kernel.rows
     # Fewer teams need fewer chunks to be busy, and the short kernels spread at less cost.
     return 1024 if kernel.rows == TALL_ROWS and row_tiles(kernel, shape, q_len) == 1 else 2048
 

@@ -36,7 +36,9 @@ def _stages(target: Target, key_bytes: int) -> int:
 
 def _entry(target: Target, rows: int, value_dims: int) -> str:
     """The earliest start that does not spill."""
-    return "kHurried" if rows <= 16 and (value_dims <= 256 or target.overlaps) else "kGeneral"
+    if value_dims > 256:
+        return "kTwoCopies" if target.overlaps else "kGeneral"
+    return "kHurried" if rows <= 16 else "kGeneral"
 
 
 def _kernels(target: Target, cache: str, key_dims: int, value_dims: int) -> Iterator[Variant]:

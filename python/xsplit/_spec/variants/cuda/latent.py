@@ -22,7 +22,7 @@ _WEIGHTS_COST = {False: 2.0, True: 0.6}
 _TIMES = {
     (8, False): (3.2, 0.87, 2.0),
     (16, False): (3.2, 1.06, 2.3),
-    (32, False): (3.4, 1.15, 2.6),
+    (32, False): (3.6, 1.25, 2.8),
     (64, False): (6.5, 1.58, 5.0),
     (8, True): (1.7, 1.14, 1.4),
     (16, True): (2.5, 1.24, 1.4),
@@ -61,7 +61,6 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
     for rows in (8, 16, 32) if tall and dense else (8, 16):
         # A third stage of fp8 repays its later start only on 16 rows.
         stages = 3 if (rows == 16 if packed else blocks_per_sm(target) == 2) else 2
-        stages += rows == 32
         aside = stages > 2 and (packed or rows == 32)
         # The earliest start that does not spill.
         entry = "kTwoCopies" if aside and packed else "kHurried"
