@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/decode_wgmma/rings.cuh"
+#include "cuda/ptx/streaming.cuh"
 #include "cuda/shared/entry.cuh"
 
 namespace decode_wgmma {
@@ -19,29 +20,27 @@ DEVICE void find_splits(const Args& args, Shared& shared) {
     if (!rings_ready) sync_threads(kRingsReadyForFinder, kThreads);
     rings_ready = true;
   };
-  for_each_split<false>(args, EntryOf<Entry::kHurried>{},
-                        [&](auto& schedule, auto& request, auto& split, auto& rows) {
-                          const PageTable table(args, request, split);
-                          wait_for_rings();
-                          Job& job = shared.jobs.reserve(job_turn);
-                          if (lane_id() == 0)
-                            job = {request, split, rows, table, rows.live_rows(args, request)};
-                          shared.jobs.publish(job_turn);
+  const auto publish = [&](auto& schedule, auto& request, auto& split, auto& rows) {
+    const PageTable table(args, request, split);
+    wait_for_rings();
+    Job& job = shared.jobs.reserve(job_turn);
+    if (lane_id() == 0) job = {request, split, rows, table, rows.live_rows(args, request)};
+    shared.jobs.publish(job_turn);
 #pragma unroll 1
-                          for (int step = 0; step < split.main_tiles; ++step) {
-                            PageIds& ids = shared.pages.reserve(page_turn);
+    for (int step = 0; step < split.main_tiles; ++step) {
+      PageIds& ids = shared.pages.reserve(page_turn);
 #pragma unroll
-                            for (int run = 0; run < kTile; run += kLanes) {
-                              const int key = run + lane_id(),
-                                        position = (split.first_tile + step) * kTile + key;
-                              table.copy_entry(args, position, 0, ids.low_words + key);
-                              if (table.has_high_word(args, position))
-                                table.copy_entry(args, position, 0, ids.high_words + key, 1);
-                            }
-                            shared.pages.publish_copies(page_turn);
-                          }
-                          record_splits(args, schedule, request, split);
-                        });
+      for (int run = 0; run < kTile; run += kLanes) {
+        const int key = run + lane_id(), position = (split.first_tile + step) * kTile + key;
+        table.copy_entry(args, position, 0, ids.low_words + key);
+        if (table.has_high_word(args, position))
+          table.copy_entry(args, position, 0, ids.high_words + key, 1);
+      }
+      shared.pages.publish_copies(page_turn);
+    }
+    record_splits(args, schedule, request, split);
+  };
+  for_each_split<false>(args, EntryOf<Entry::kHurried>{}, publish);
   wait_for_rings();
   Job& end = shared.jobs.reserve(job_turn);
   if (lane_id() == 0) end.live_rows = 0;
@@ -77,18 +76,22 @@ DEVICE void copy_run(Panels<kCount, kRowBytes>& to, int first_row, Source own, b
 
 // The same for 32 rows that are all present, and `stride` apart within each eight. It needs no
 // shuffles, which compete for shared memory where that is the limit, as with an fp8 cache.
-template <int kCount, int kRowBytes>
+template <bool kStreaming, int kCount, int kRowBytes>
 DEVICE void copy_even_run(Panels<kCount, kRowBytes>& to, int first_row, const char* own,
                           uint64_t stride) {
   constexpr int kPitch = Panels<kCount, kRowBytes>::kPitch, kRowLanes = kPitch / 16;
   const unsigned chunk = lane_id() % kRowLanes;
-  const auto start = to.at(first_row + lane_id() - chunk, chunk);
+  // The chunk comes last, for the sake of copy_streaming().
+  const TileAddress<kPitch> start = {to.at(first_row + lane_id() - chunk, 0).bits ^ 16 * chunk};
   const char* from = own - chunk * (stride - 16);
 #pragma unroll
   for (int step = 0; step < kRowLanes; ++step, from = opaque(from + stride)) {
 #pragma unroll
-    for (int byte = 0; byte < kRowBytes; byte += kPitch)
-      copy_async<16>(to.along(start.down(step), byte), from + byte, true);
+    for (int byte = 0; byte < kRowBytes; byte += kPitch) {
+      const uint32_t place = to.along(start.down(step), byte);
+      kStreaming ? copy_streaming<16>(place, from + byte, true)
+                 : copy_async<16>(place, from + byte, true);
+    }
   }
 }
 
@@ -146,6 +149,9 @@ DEVICE void copy_tiles(const Args& args, Shared& shared, int part) {
     const char* keys = args.k + job.rows.kv_head * args.k_head_stride * kElementBytes;
     const char* values = args.v + job.rows.kv_head * args.v_head_stride * kElementBytes;
     const PageTable table = job.table;
+    // A request of several passes reads its keys again, so those of the others leave L2 first.
+    const bool streams =
+        args.role == kUnshared && !job.request.earlier && job.request.q_len < args.pass_tokens;
     int position = job.split.first_tile * kTile + key;
 #pragma unroll 1
     for (int left = job.split.main_tiles; left > 0; --left, position += kTile) {
@@ -161,9 +167,12 @@ DEVICE void copy_tiles(const Args& args, Shared& shared, int part) {
           locate_key(args, values, args.v_page_stride * kElementBytes, v_stride, page, position);
       const uint32_t present = __ballot_sync(kAllLanes, k.present);
       auto& stage = shared.tiles.copied.reserve(turn);
+      const auto copy_evenly = [&](auto streaming) {
+        copy_even_run<streaming>(stage.keys, first_key, k.bytes, k_stride);
+        copy_even_run<streaming>(stage.values, first_key, v.bytes, v_stride);
+      };
       if (even && present == kAllLanes) {
-        copy_even_run(stage.keys, first_key, k.bytes, k_stride);
-        copy_even_run(stage.values, first_key, v.bytes, v_stride);
+        streams ? copy_evenly(Constant<true>{}) : copy_evenly(Constant<false>{});
       } else {
         copy_run<kCopyKeys>(stage.keys, first_key, k, unaligned);
         copy_run<kCopyKeys>(stage.values, first_key, v, unaligned);

@@ -87,8 +87,9 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
     scorer.score(stage, keys.is_fnuz(step), keys.is_fp4(step), shared);
     __syncthreads();
     const bool folds = kFolds && ((step + 1u) % kTileSteps == 0 || step == steps - 1);
+    bool rescales = false;
     if (has_row) {
-      softmax.weigh(shared, stage, [&](int n) { return visible[n] - step * kStep; });
+      rescales = softmax.weigh(shared, stage, [&](int n) { return visible[n] - step * kStep; });
       if (folds) {
         const int r = softmax_row();
         const float2 end = softmax.finish();
@@ -102,8 +103,13 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
     } else {
       loader.work_aside(step, stages[previous], stages[next]);
     }
-    __syncthreads();
-    if (!kFolds || kTileSteps > 1) output.rescale(shared.rescales);
+    // A folding kernel's maxima rise in too many steps for a vote to pay.
+    if constexpr (kFolds) {
+      __syncthreads();
+      if (kTileSteps > 1) output.rescale(shared.rescales);
+    } else if (!__syncthreads_and(!rescales)) {
+      output.rescale(shared.rescales);
+    }
     if (folds) folded.rescale(shared.kept);
     const auto fold_half = [&](int h) {
       if (!folds) return;

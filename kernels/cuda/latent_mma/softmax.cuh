@@ -14,8 +14,8 @@ class Softmax {
   DEVICE Softmax() { UNROLL for (int n = 0; n < kOwnRows; ++n) maxima_[n] = kLowest, sums_[n] = 0; }
 
   // Row n sees the tile's first `visible(n)` keys. No row stores before all have read, so that
-  // their latencies overlap.
-  DEVICE void weigh(StepMemory& shared, const Stage& stage, auto visible) {
+  // their latencies overlap. It is false if no row of the warp needs a rescale.
+  DEVICE bool weigh(StepMemory& shared, const Stage& stage, auto visible) {
     float scores[kOwnRows][4], highest[kOwnRows], rescales[kOwnRows];
     bool rises = false;
     UNROLL for (int n = 0; n < kOwnRows; ++n) {
@@ -24,9 +24,9 @@ class Softmax {
       UNROLL for (float score : scores[n]) highest[n] = fmaxf(highest[n], score);
       rises |= highest[n] - maxima_[n] > kSlack;
     }
-    // Shuffles would queue behind the other warps' copies.
-    if ((kFolds && kTileSteps == 1) || __any_sync(kAllLanes, rises))
-      raise_maxima(highest, rescales);
+    // Shuffles would queue behind the other warps' copies. A tile of one step always needs them.
+    rises = (kFolds && kTileSteps == 1) || __any_sync(kAllLanes, rises);
+    if (rises) raise_maxima(highest, rescales);
     UNROLL for (int n = 0; n < kOwnRows; ++n) {
       float (&s)[4] = scores[n];
       UNROLL for (float& score : s) score = weight_of(score, maxima_[n]);
@@ -39,6 +39,7 @@ class Softmax {
       }
       if (first_key() == 0) shared.rescales[softmax_row(n)] = rescales[n];
     }
+    return rises;
   }
 
   // Returns a row's running max and sum, and begins it afresh.
