@@ -112,12 +112,13 @@ struct Softmax {
     for (auto& pair : maxima) pair[0] = pair[1] = kLowest;
   }
 
-  // Before weigh().
+  // Brings the maxima up to a step's scores.
   DEVICE void cover(const StepScores& scores, Output& output) {
     bool rises = false;
     UNROLL for (const Scores& run : scores) {
-      UNROLL for (int i = 0; i < 4 * kRowGroups; ++i) rises |=
-          run[i / 4][i % 4] > maxima[i / 4][i % 2];
+      UNROLL for (int i = 0; i < 4 * kRowGroups; ++i) {
+        rises |= run[i / 4][i % 4] > maxima[i / 4][i % 2];
+      }
     }
     // Rare after the first tiles, and skipping it changes no bit.
     if (__any_sync(kAllLanes, rises)) raise_maxima(scores, output);
@@ -163,8 +164,9 @@ struct Softmax {
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
         float highest = maxima[n][c];
-        UNROLL for (const Scores& run : scores) highest =
-            fmaxf(highest, fmaxf(run[n][c], run[n][c + 2]));
+        UNROLL for (const Scores& run : scores) {
+          highest = fmaxf(highest, fmaxf(run[n][c], run[n][c + 2]));
+        }
 #pragma unroll
         for (int reach = 4; reach < 32; reach *= 2) {
           highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, reach));
@@ -309,8 +311,9 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
 
       StepScores scores = {};
       const auto queries = [&](int n, int i) { return shared.queries[n][i][lane_id()]; };
-      UNROLL for (int run = 0; run < kKeyRuns; ++run) own.stages[stage].score(run, queries,
-                                                                              scores[run]);
+      UNROLL for (int run = 0; run < kKeyRuns; ++run) {
+        own.stages[stage].score(run, queries, scores[run]);
+      }
       apply_options(args, request, shared, plain, first_key + step * kTile, own.present[stage],
                     scores);
       softmax.cover(scores, output);

@@ -156,6 +156,7 @@ class Nvfp4Stage {
     RowScales rows[2];
   };
 
+  // Bytes 0 and 1, or 2 and 3.
   template <bool kHigh>
   DEVICE static uint32_t two_scales(uint32_t bytes) {
     return widen_to_float16<Element::kE4m3fn, kHigh>(bytes);

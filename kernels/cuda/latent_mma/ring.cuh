@@ -18,8 +18,12 @@ struct alignas(16) KeyAddress {
   const char *record, *scales;  // an absent key has no record
 };
 
+// The queries pass through a stage too.
+constexpr int kKeyBytes = kStep * kPitch, kQueryBytes = kRows * kQueryPitch;
+constexpr int kStageBytes = std::max(kKeyBytes, kQueryBytes);
+
 struct alignas(128) Stage {
-  char records[std::max(kStep * kPitch, kRows* kQueryPitch)];  // the queries pass through one
+  char records[kStageBytes];
   float biases[kStep];  // 0, or -inf for a key that is absent
   Scales scales;
 };

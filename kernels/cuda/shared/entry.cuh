@@ -145,10 +145,10 @@ DEVICE void for_each_split(const Args& args, auto entry, Work work, Park park = 
   // Where registers allow, the walk sets out within the loop. All that the compiler moves out of
   // the loop then comes before the wait for the inputs.
   constexpr bool kParks = !std::is_null_pointer_v<Park>;
-  bool has_split = kParks && set_out<kRuns, entry.value == Entry::kHurried>(args, walk);
+  constexpr bool kHurries = entry.value == Entry::kHurried;
+  bool has_split = kParks && set_out<kRuns, kHurries>(args, walk);
   NO_UNROLL for (;; has_split = false) {
-    if (!kParks && !walk.schedule.is_found())
-      has_split = set_out<kRuns, entry.value == Entry::kHurried>(args, walk);
+    if (!kParks && !walk.schedule.is_found()) has_split = set_out<kRuns, kHurries>(args, walk);
     if (!has_split && !walk.schedule.template next<kRuns>(args, walk.request, walk.split)) break;
     if (walk.rows.live_rows(args, walk.request) <= 0) continue;
     if constexpr (!kParks) {

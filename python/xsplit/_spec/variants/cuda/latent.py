@@ -57,21 +57,20 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
     # Widening fp8 needs two blocks' warps. Otherwise one block leaves half as much to merge.
     packed, dense = key.cache not in HALVES, key.operator == "mla_decode"
     tall = target.has_wgmma and key in LATENT_KEYS
-    # Only where two such blocks would otherwise give way to the tall one, which starts slowly.
+    # 32 rows start sooner than the tall kernel, and keep up with memory on 16-bit keys.
     for rows in (8, 16, 32) if tall and dense else (8, 16):
         # A third stage of fp8 repays its later start only on 16 rows.
         stages = 3 if (rows == 16 if packed else blocks_per_sm(target) == 2) else 2
         aside = stages > 2 and (packed or rows == 32)
-        # The earliest start that does not spill.
-        entry = "kTwoCopies" if aside and packed else "kHurried"
+        entry = "kTwoCopies" if aside and packed else "kHurried"  # the earliest that does not spill
+        own: dict[str, int | str] = {"STAGES": stages, "LOADS_ASIDE": int(aside), "ENTRY": entry}
         yield Variant(
             f"{family}_r{rows}",
             "cuda",
             "latent_mma/kernel.cu",
             threads=256,
             blocks_per_sm=blocks_per_sm(target) if packed else 1,
-            defines=defines
-            | {"STAGES": stages, "STEP": 32, "LOADS_ASIDE": int(aside), "ENTRY": entry},
+            defines=defines | own | {"STEP": 32},
             serves=_served_with(key),
             features=features_for(key),
             rows=rows,
@@ -133,6 +132,32 @@ def _output_finisher(operator: str) -> Variant:
     )
 
 
+def _folding_outputs(target: Target, key: KernelKey, kernel: Variant, finisher: Variant) -> Variant:
+    cost = kernel.rows * _KEYS_OF_A_SPREAD_ROW / finisher.tile
+    folding = _folding(kernel, finisher, kernel.rows * _TILE_OUTPUT_BYTES, cost, 512)
+    # Two of 16 rows would spill: one with a second copy, and one on sm_100 in half an SM.
+    if kernel.rows > 8 and key.cache == "v32":
+        return replace(folding, defines=folding.defines | {"ENTRY": "kGeneral"})
+    if kernel.rows > 8 and key == _V41_KEY and not target.has_wgmma:
+        return replace(folding, blocks_per_sm=1)
+    return folding
+
+
+def _folding_weights(key: KernelKey, kernel: Variant) -> tuple[Variant, Variant]:
+    """The finisher, and the kernel."""
+    finisher = replace(
+        kernel,
+        name=f"fold_{key.dtype if key.operator == 'mla_decode' else _family(key)}_weights",
+        source="fold/weights.cu",
+        threads=640,
+        serves=(),
+        takes_groups=False,
+        pace=None,
+    )
+    cost = _WEIGHTS_COST[key.cache not in HALVES]
+    return finisher, _folding(kernel, finisher, _TILE_WEIGHTS_BYTES, cost, 64)
+
+
 def variants(target: Target) -> Iterator[Variant]:
     finishers = {key.operator: _output_finisher(key.operator) for key in LATENT_KEYS}
     yield from finishers.values()
@@ -141,33 +166,7 @@ def variants(target: Target) -> Iterator[Variant]:
     for key in (*LATENT_KEYS, _FP8_KEY, _V41_KEY):
         for kernel in _latent_kernels(target, key):
             yield kernel
-            if kernel.rows == 32:
-                continue  # it has no registers for a second output
-            if kernel.source == "latent_mma/kernel.cu":
-                finisher = finishers[key.operator]
-                cost = kernel.rows * _KEYS_OF_A_SPREAD_ROW / finisher.tile
-                folding = _folding(kernel, finisher, kernel.rows * _TILE_OUTPUT_BYTES, cost, 512)
-                if key.cache == "v32" and kernel.rows > 8:  # a second copy would spill
-                    folding = replace(folding, defines=folding.defines | {"ENTRY": "kGeneral"})
-                # On sm_100 this one would spill in the registers of half an SM.
-                spills = key == _V41_KEY and kernel.rows > 8 and not target.has_wgmma
-                yield replace(folding, blocks_per_sm=1) if spills else folding
-            else:
-                dense = key.operator == "mla_decode"
-                finisher = replace(
-                    kernel,
-                    name=f"fold_{key.dtype if dense else _family(key)}_weights",
-                    source="fold/weights.cu",
-                    threads=640,
-                    serves=(),
-                    takes_groups=False,
-                    pace=None,
-                )
-                yield finisher
-                yield _folding(
-                    kernel,
-                    finisher,
-                    _TILE_WEIGHTS_BYTES,
-                    _WEIGHTS_COST[key.cache not in HALVES],
-                    64,
-                )
+            if kernel.rows == 64:
+                yield from _folding_weights(key, kernel)
+            elif kernel.rows <= 16:  # 32 rows leave no registers for a second output
+                yield _folding_outputs(target, key, kernel, finishers[key.operator])
