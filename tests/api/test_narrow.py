@@ -9,6 +9,8 @@ import torch
 
 import xsplit
 from xsplit._gate import Dense, Mla, Nvfp4, Sparse, assert_same_bits
+from xsplit._planning.scalars import fixed_fields
+from xsplit._spec import abi
 
 CPU, BF16, E4M3FN = torch.device("cpu"), torch.bfloat16, torch.float8_e4m3fn
 NVFP4 = Nvfp4((20, 3)).build(CPU)
@@ -127,3 +129,14 @@ def test_a_plan_for_a_wide_cache_refuses_a_narrow_one_and_is_stored_as_ever():
     assert json.loads(made.to_json())["shape"] == {"heads": 16, "dtype": "bfloat16"}
     with pytest.raises(xsplit.ArgumentError, match="plan is for"):
         xsplit.mla_decode(**MLA8.arguments, plan=made)
+
+
+@pytest.mark.parametrize("plane", ["k", "v", "k_block_scales", "v_block_scales"])
+@pytest.mark.parametrize(("stride", "slow"), [(2**32 - 16, False), (2**32, True)])
+def test_an_nvfp4_stride_past_32_bits_takes_the_general_copies(plane, stride, slow):
+    problem, given = NVFP4.checked()
+    near = getattr(given, plane)
+    strides = (stride, *near.stride()[1:])
+    far = torch.empty_strided(near.shape, strides, dtype=near.dtype, device="meta")
+    flags = fixed_fields(problem, given._replace(**{plane: far}))["flags"]
+    assert flags >> abi.FLAGS.index("unaligned") & 1 == slow

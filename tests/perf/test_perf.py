@@ -270,13 +270,17 @@ def test_reports_become_the_pages(perf, baseline, tmp_path):
     baseline["cases"]["qwen3-b1-4k"]["results"]["xsplit"]["us"] = 220
     reports.write(tmp_path / "survey-card.json", "survey", baseline)
 
+    times = {"sm90": 10, "sm80twin": 12.5, "sm100twin": 10, "sm120twin": 10}
+    setup = {key: baseline[key] for key in baseline.keys() - {"format", "version"}}
+    reports.write(tmp_path / "twins-card.json", "twins", setup | {"cases": {"b1": times}})
+
     root = tmp_path / "root"
     shutil.copytree(ROOT / "docs", root / "docs", ignore=shutil.ignore_patterns("plots"))
     shutil.copy(ROOT / "README.md", root)
     assert main(["page", "--results", str(tmp_path), "--root", str(root)]) == 0
     text = (root / "docs" / "performance.md").read_text("utf-8")
     assert "slower than the best rival in: qwen3-b1-4k (0.50x)." in text
-    assert text.count("No report") == 1  # the twins'
+    assert "No report" not in text and "| sm80twin | 1.25x |" in text
     assert text.count("does not have this study") == 1 and "| 5, pin | " in text
     assert "Only one GPU has been timed." in text
     assert "slower in 1 of the 6 cases" in (root / "README.md").read_text("utf-8")

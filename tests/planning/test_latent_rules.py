@@ -99,6 +99,22 @@ def test_many_short_requests_are_not_spread():
     assert explain(H100, mla(64), PIN, [512] * 4, max_keys=512).spread_tiles
 
 
+def test_among_short_requests_only_the_long_one_is_spread():
+    found = explain(H100, mla(128), PIN, [100] * 20 + [2500] + [180] * 5)
+    assert [each.request for each in found.passes if each.spread] == [20]
+    assert found.spread_tiles == 40
+    assert sum(found.tiles_by_team.values()) == 20 * 2 + 40 + 5 * 3
+    # The results lie at the tiles' places on the line, which has gaps.
+    kernel, scratch = found.route.kernel, found.launch.scratch
+    line = 95 + 26 * kernel.gap
+    assert scratch.size - scratch.tile_result_offset >= line * 2 * kernel.spread_bytes
+
+
+@pytest.mark.parametrize(("heads", "q_len"), [(24, 1), (32, 1), (16, 2)])
+def test_up_to_32_rows_are_not_padded_to_64(heads, q_len):
+    assert route(mla(heads), "tuned", 16, 8192, q_len).kernel.rows == 32
+
+
 @pytest.mark.parametrize("batch", [6, 12, 48, 60])
 def test_a_finisher_fills_the_gpu_whatever_the_batch(batch):
     _, problem, layout = laid_out(mla(128), "pin", batch, 4096, q_len=2)

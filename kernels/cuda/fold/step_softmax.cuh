@@ -11,7 +11,7 @@ class FoldingSoftmax {
  public:
   // A spread step cannot know whether it counts, so it keeps its weights.
   DEVICE float move_maxima(const Scores& scores, bool spread) {
-    const float highest = max_of_row(own_maxima(scores));
+    const float highest = rounded(max_of_row(own_maxima(scores)));
     step_max_ = spread || fold_.counts(highest) ? highest : kInfinity;
     return fold_.move_to(highest);
   }
@@ -27,6 +27,12 @@ class FoldingSoftmax {
   DEVICE float2 max_and_sum() const { return {fold_.running_max, sum_of_row(fold_.sum)}; }
 
  private:
+  // Most steps then have the same maximum, and need no rescale. float16 has no room for that.
+  DEVICE static float rounded(float highest) {
+    constexpr float kApart = 16;
+    return kWide == Element::kFloat16 ? highest : rintf(highest / kApart) * kApart;
+  }
+
   fold::WeightFold fold_;  // of own_row(lane % 2)
   float step_max_;
 };

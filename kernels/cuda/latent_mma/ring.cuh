@@ -113,12 +113,8 @@ class RingLoader {
   // Here and below, the thread's key is the one `down` rows after key().
   DEVICE void receive(int step, Stage& stage) const {
     wait_for_copies<kStages - 2>();
-    uint32_t words[kStep / kKeysAtOnce];  // all are read first, since reads wait behind copies
-    UNROLL for (int down = 0; kPacked && down < kStep; down += kKeysAtOnce) {
-      words[down / kKeysAtOnce] = scale_.down(down).landed(stage.scales);
-    }
-    UNROLL for (int down = 0; kPacked && down < kStep; down += kKeysAtOnce) {
-      scale_.down(down).unpack(words[down / kKeysAtOnce], stage.scales, part(), keys_.is_fp4(step));
+    UNROLL for (int down = 0; down < kStep; down += kKeysAtOnce) {
+      if constexpr (kPacked) scale_.down(down).unpack(stage.scales, part(), keys_.is_fp4(step));
       if (keys_.is_fp4(step)) widen_codes(stage, down);
     }
   }

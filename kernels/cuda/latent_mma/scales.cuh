@@ -44,10 +44,9 @@ class ScaleSlot {
 
   DEVICE uint32_t landing(Scales& scales) const { return shared_address(scales.floats) + float_; }
 
-  DEVICE uint32_t landed(const Scales& scales) const { return at<uint32_t>(scales.floats, float_); }
-
-  DEVICE void unpack(uint32_t word, Scales& scales, unsigned part, bool fp4) const {
+  DEVICE void unpack(Scales& scales, unsigned part, bool fp4) const {
     if constexpr (!kRoundsLate) {
+      const uint32_t word = at<uint32_t>(scales.floats, float_);
       if (fp4) {
         const uint32_t low = widen_to_float16<Element::kE4m3fn, false>(word),
                        high = widen_to_float16<Element::kE4m3fn, true>(word);
