@@ -12,6 +12,7 @@ from .._spec.variants import triton
 from .._spec.variants.variant import MERGE, Variant
 from .kernels import native_variants
 from .latent_rules import latent_merge
+from .policies import is_wide
 from .rules import Balanced, Schedule, ceil_div
 
 _COLUMN_DIMS = 4  # a native merge thread holds this many dims of one head
@@ -37,7 +38,9 @@ def uneven_merge_ways(splits: int) -> int:
 
 def invariant_merge_ways(shape: Shape, max_chunks: int, costs: Costs) -> int:
     """From the rule alone: neither the batch nor the table may change the order of the sum."""
-    return merge_ways(shape, _TYPICAL_TOKENS, max_chunks, costs)
+    # Wide heads have longer chunks, so a full batch can afford the ways that a small one needs.
+    tokens = _TYPICAL_TOKENS // 2 if is_wide(shape) else _TYPICAL_TOKENS
+    return merge_ways(shape, tokens, max_chunks, costs)
 
 
 @cache

@@ -37,7 +37,7 @@ def kernels_for(
     return prefer_folding(kernels)
 
 
-def _is_wide(shape: Shape) -> bool:
+def is_wide(shape: Shape) -> bool:
     return shape.operator == "decode" and shape.head_dim > _NARROW_DIMS
 
 
@@ -48,7 +48,7 @@ def _chunk(policy: str, shape: Shape, kernel: Kernel, q_len: int) -> int:
     if kernel.runs_ahead:
         return _PIPELINED_TILES * kernel.tile
     costly = isinstance(shape, MlaShape) or group_size(shape) * q_len > _MANY_ROWS
-    least = 512 if policy == "pin" and costly else 256 if _is_wide(shape) else 128
+    least = 512 if policy == "pin" and costly else 256 if is_wide(shape) else 128
     return 1 << (max(least, 4 * _keys_per_partial(shape, q_len)) - 1).bit_length()
 
 
