@@ -66,7 +66,7 @@ def tensor(
         raise ArgumentTypeError(f"{name} must have dtype {wanted}, got {value.dtype}")
     if device is not None and value.device != device:
         raise ArgumentError(f"{name} is on {value.device}; it must be on {device} like the rest")
-    if not (value.is_cuda or value.is_cpu):
+    if value.device.type not in ("cpu", "cuda"):
         raise ArgumentError(f"{name} is on {value.device}; it must be on a CPU or a CUDA/ROCm GPU")
     return sizes_alone(name, value, dtypes, device, *forms)
 
