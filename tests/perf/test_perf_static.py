@@ -64,7 +64,8 @@ def test_a_planted_spill_fails(tmp_path, require_compilers):
     done = subprocess.run(
         [sys.executable, "-m", "perf", "static", "--targets", "sm120"],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(tmp_path / "python")},
+        env=os.environ
+        | {"PYTHONPATH": str(tmp_path / "python"), "CI": "1"},  # or a spill only warns
         capture_output=True,
         text=True,
     )
