@@ -200,10 +200,13 @@ def _sparse() -> Named:
 
 def _wide() -> Named:
     for (dim, value_dim), cache, group in product(
-        ((192, 128), (512, 512)), (_BF16, _E4M3FN), (5, 16)
+        ((192, 128), (512, 512)), (_BF16, _FP16, _E4M3FN, _E5M2), (5, 16)
     ):
         spec = Dense(_MIXED, 2 * group, 2, dim, value_dim, kv_dtype=cache, sinks=True)
-        yield f"{dtype_name(cache)}-d{dim}-g{group}", spec
+        yield (
+            f"{dtype_name(cache)}-d{dim}-g{group}",
+            replace(spec, dtype=_FP16 if cache == _FP16 else _BF16),
+        )
 
 
 def _against_reference(spec: Spec, subject: Subject) -> float:
