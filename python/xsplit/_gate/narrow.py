@@ -36,7 +36,7 @@ def _has_cuda_kernel(spec: Spec) -> bool:
 
 def _case(name: str, spec: Spec, run: Callable[[Subject], float | None], size: int = 0) -> Case:
     backends = NOT_ON_HIP if _has_cuda_kernel(spec) else PORTABLE
-    widest = type(spec) is Dense and (spec.kv_dtype, spec.dim) == (_BF16, 512)
+    widest = type(spec) is Dense and spec.dim == 512 and spec.kv_dtype in (_BF16, _FP16)
     return Case(f"{spec.operator}/narrow/{name}", run, size or spec.size, backends, widest=widest)
 
 
@@ -202,11 +202,9 @@ def _wide() -> Named:
     for (dim, value_dim), cache, group in product(
         ((192, 128), (512, 512)), (_BF16, _FP16, _E4M3FN, _E5M2), (5, 16)
     ):
-        spec = Dense(_MIXED, 2 * group, 2, dim, value_dim, kv_dtype=cache, sinks=True)
-        yield (
-            f"{dtype_name(cache)}-d{dim}-g{group}",
-            replace(spec, dtype=_FP16 if cache == _FP16 else _BF16),
-        )
+        dtype = _FP16 if cache == _FP16 else _BF16
+        spec = Dense(_MIXED, 2 * group, 2, dim, value_dim, dtype=dtype, kv_dtype=cache, sinks=True)
+        yield f"{dtype_name(cache)}-d{dim}-g{group}", spec
 
 
 def _against_reference(spec: Spec, subject: Subject) -> float:
