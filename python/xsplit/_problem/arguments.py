@@ -8,7 +8,7 @@ from torch import Tensor
 from .._errors import ArgumentTypeError
 from .._spec import operators
 from .._spec.operators import KERNEL_SETTINGS, OPERANDS, argument_name, operands_of, settings_of
-from .call_checks.declared import check_operand, check_setting
+from .call_checks.declared import check_operands, check_setting
 from .call_checks.dense import check_decode, check_dense_sizes, check_mla_decode
 from .call_checks.narrow import joined_query
 from .call_checks.sparse import check_sparse_decode, check_sparse_sizes
@@ -45,9 +45,7 @@ class Operator:
         # The operator's own checks take out the settings that need more than their row says.
         problem = self._own_checks(given, values)
         features = [name for name in self._optional if getattr(given, name) is not None]
-        for operand in self._shaped:
-            if getattr(given, operand.name) is not None:
-                check_operand(operand, given, problem)
+        check_operands(self._shaped, given, problem)
         rest = {name: check_setting(self._settings[name], value) for name, value in values.items()}
         fields = vars(problem) | rest
         features += [row.name for row in KERNEL_SETTINGS if fields[row.name] != row.off]
@@ -57,9 +55,7 @@ class Operator:
         """`check`, for a call that differs from `problem` only in the sizes of its batch."""
         values = dict(zip(self._settings, settings, strict=True))
         problem = self._size_checks(problem, given, values, sizes_alone)
-        for operand in self._sized:
-            if getattr(given, operand.name) is not None:
-                check_operand(operand, given, problem)
+        check_operands(self._sized, given, problem)
         return problem
 
     def checked(self, **arguments: Any) -> tuple[Problem, Operands]:

@@ -26,7 +26,7 @@ from .._problem.problem import Operands, Problem
 from .._spec.operators import OPERANDS, Holds, argument_name
 from . import trace
 from .backends.base import Backend
-from .call_cache import ResizingCache
+from .call_cache import SignatureCache
 from .plans import fall_back, forget_plans, replay, unbounded_plan
 
 Result = Tensor | tuple[Tensor, Tensor]
@@ -35,7 +35,7 @@ COMMON = ("return_lse", "policy", "num_splits", "backend")  # what every operato
 _MOST_FORMS = 1024
 
 _forms: dict[tuple[Any, ...], "_Form"] = {}
-_signatures: ResizingCache["_Prepared"] = ResizingCache(attrgetter("batch_axes"))
+_signatures: SignatureCache["_Prepared"] = SignatureCache(attrgetter("batch_axes"))
 
 
 def forget_signatures() -> None:

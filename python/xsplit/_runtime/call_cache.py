@@ -14,7 +14,13 @@ _MOST_ENTRIES = 4096
 
 
 class SignatureCache(Generic[T]):
-    def __init__(self) -> None:
+    def __init__(self, free_axes: Callable[[T], Sequence[int]] | None = None) -> None:
+        """`free_axes` says of a value, for each tensor, how many first axes may differ in size.
+
+        With it, `make` also gets the value of earlier tensors that differed only so, if it has one.
+        """
+        self._free_axes = free_axes
+        self._models: dict[Hashable, _Entry[T]] = {}  # behind guards that leave those axes free
         self._entries: dict[Hashable, _Entry[T]] = {}
         # For each set of plain values, the entry of the layouts that it last came with.
         self._latest: dict[Hashable, _Entry[T]] = {}
@@ -22,6 +28,7 @@ class SignatureCache(Generic[T]):
     def clear(self) -> None:
         self._entries.clear()
         self._latest.clear()
+        self._models.clear()
 
     def get(
         self, plain: Hashable, tensors: Sequence[Any], make: Callable[..., T], *inputs: Any
@@ -65,32 +72,10 @@ class SignatureCache(Generic[T]):
         make: Callable[..., T],
         inputs: Sequence[Any],
     ) -> T:
-        return make(*inputs)
-
-
-class ResizingCache(SignatureCache[T]):
-    """After its inputs, `make` gets the value of tensors that were alike but for some sizes."""
-
-    def __init__(self, free_axes: Callable[[T], Sequence[int]]) -> None:
-        """`free_axes` says of a value, for each tensor, how many first axes may differ."""
-        super().__init__()
-        self._free_axes = free_axes
-        self._models: dict[Hashable, _Entry[T]] = {}
-
-    def clear(self) -> None:
-        super().clear()
-        self._models.clear()
-
-    def _make(
-        self,
-        outline: Hashable,
-        tensors: Sequence[Any],
-        make: Callable[..., T],
-        inputs: Sequence[Any],
-    ) -> T:
         model = self._models.get(outline)
         if model and model[0](*tensors):
             return make(*inputs, model[1])
         value = make(*inputs)
-        self._models[outline] = layout_guard(tensors, self._free_axes(value)), value
+        if self._free_axes:
+            self._models[outline] = layout_guard(tensors, self._free_axes(value)), value
         return value

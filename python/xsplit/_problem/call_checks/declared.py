@@ -1,5 +1,6 @@
 """The checks that follow from a row of `_spec/operators.py`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,14 @@ def check_setting(row: Setting, value: Any) -> Any:
     return boolean(row.name, value) if row.type is bool else number(row.name, value)
 
 
-def check_operand(row: Operand, given: Operands, problem: Problem) -> None:
+def check_operands(rows: Sequence[Operand], given: Operands, problem: Problem) -> None:
+    """Those of `rows` that the call has."""
+    for row in rows:
+        if getattr(given, row.name) is not None:
+            _check_operand(row, given, problem)
+
+
+def _check_operand(row: Operand, given: Operands, problem: Problem) -> None:
     value, shape = getattr(given, row.name), problem.shape
     dtypes = {
         Holds.INDICES: INDEX_DTYPES,
