@@ -44,7 +44,7 @@ class Explanation:
     def tiles_by_team(self) -> Counter[int]:
         tiles: Counter[int] = Counter()
         for each in (each for each in self.passes if each.route == self.route):
-            tiles += each.spread
+            tiles.update(each.spread)
             for split in () if each.spread else each.splits:
                 tiles[split.team] += max(1, len(split.tiles) + len(split.extra_tiles))
         return tiles
