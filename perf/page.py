@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 from xsplit_build.markdown import filled, table
 
-from . import HERE, model, real_input, reports, studies, summary
+from . import HERE, model, real_input, reports, studies, summary, twins
 from .isolation import Record
 from .summary import factor
 
@@ -139,9 +139,7 @@ def _real_input(report: Record) -> str:
 
 
 def _twins(report: Record) -> str:
-    cases = report["cases"].values()
-    base, *twins = next(iter(cases))
-    rows = [[twin, factor(geometric_mean(us[twin] / us[base] for us in cases))] for twin in twins]
+    rows = [[twin, factor(mean)] for twin, mean in twins.slowdowns(report["cases"]).items()]
     return _paragraphs(_setup(report), table([["twin", "time"], *rows]))
 
 

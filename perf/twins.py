@@ -45,9 +45,10 @@ def _measure(case: Case) -> dict[str, float]:
 
 
 def slowdowns(cases: dict[str, dict[str, float]]) -> dict[str, float]:
+    """Of the twins that `cases` have, since a stored report may lack a newer one."""
+    timed = [name for name in next(iter(cases.values())) if name != HOPPER.name]
     return {
-        twin.name: geometric_mean(us[twin.name] / us[HOPPER.name] for us in cases.values())
-        for twin in TWINS
+        name: geometric_mean(us[name] / us[HOPPER.name] for us in cases.values()) for name in timed
     }
 
 
