@@ -21,6 +21,22 @@ DEVICE u64 from_lane(u64 value, int lane) {
   return u64{from_lane(u32(value >> 32), lane)} << 32 | from_lane(u32(value), lane);
 }
 
+// Tiles on the line, and a distance along it. Only the general form takes a long line.
+template <Form kOf>
+struct LineTypes {
+  using Tiles = u32;
+  using Distance = int;
+};
+
+template <>
+struct LineTypes<Form::kGeneral> {
+  using Tiles = u64;
+  using Distance = i64;
+};
+
+using LineTiles = LineTypes<kForm>::Tiles;
+using LineDistance = LineTypes<kForm>::Distance;
+
 // What one request puts on the line.
 template <class Count>
 struct Load {
@@ -29,9 +45,6 @@ struct Load {
 
   DEVICE Count with_gaps(u32 gap) const { return tiles + gap * passes; }
 };
-
-// Spends more code on an earlier start.
-struct Hurry {};
 
 template <bool kSparse>
 class Schedule {
@@ -43,9 +56,16 @@ class Schedule {
 
   // Only the first `allotted` teams share the line, where another kernel needs the rest of the GPU.
   DEVICE explicit Schedule(const Args& args, u32 allotted = kAllTeams) {
-    find<false>(args, allotted);
+    if (!cuts_queries(args) && never_splits(args)) {
+      deal_requests(args);
+    } else if (block_y() >= allotted) {
+      return;
+    } else if (cuts_queries(args)) {
+      find_share(args, allotted, [&](int index) { return load_of_passes(args, index); });
+    } else if (args.batch > 1 || !find_lone_share(args)) {
+      find_share(args, allotted, [&](int index) { return load_of_whole(args, index); });
+    }
   }
-  DEVICE Schedule(const Args& args, Hurry) { find<true>(args, kAllTeams); }
 
   // Moves to the block's next split, if it has one. With kRuns, that stands for all the fixed
   // splits of the request that the block takes in a row.
@@ -73,23 +93,10 @@ class Schedule {
   DEVICE int end_number(const Args& args, const Request& request, const Split& split) const {
     if (split.last) return split.number + split.count;
     if (kFolds || args.mode != kBalanced) return FixedSplits(args, request).end;
-    return divide((share_begin(block_y()) + offset_ - gap_) * teams_ - 1, total_) + 1;
+    return divide(u64(share_begin(block_y()) + offset_ - gap_) * teams_ - 1, total_) + 1;
   }
 
  private:
-  template <bool kHurries>
-  DEVICE void find(const Args& args, u32 allotted) {
-    if (!cuts_queries(args) && never_splits(args)) {
-      deal_requests(args);
-    } else if (block_y() >= allotted) {
-      return;
-    } else if (cuts_queries(args)) {
-      find_share<false>(args, allotted, [&](int index) { return load_of_passes(args, index); });
-    } else if (args.batch > 1 || !find_lone_share(args)) {
-      find_share<kHurries>(args, allotted, [&](int index) { return load_of_whole(args, index); });
-    }
-  }
-
   DEVICE static bool cuts_queries(const Args& args) { return args.pass_tokens; }
 
   DEVICE static bool never_splits(const Args& args) {
@@ -102,19 +109,19 @@ class Schedule {
     share_ = request_ < args.batch ? __INT_MAX__ : 0;
   }
 
-  DEVICE u64 share_begin(u32 team) const { return divide(team * total_, teams_); }
+  DEVICE LineTiles share_begin(u32 team) const { return divide(u64{team} * total_, teams_); }
 
   DEVICE static Load<u32> load_of_whole(const Args& args, int index) {
     const u32 cost = Request::load<kSparse>(args, min(index, args.batch - 1)).cost();
     return {index < args.batch ? cost : 0, 1};
   }
 
-  DEVICE static Load<u64> load_of_passes(const Args& args, int index) {
+  DEVICE static Load<LineTiles> load_of_passes(const Args& args, int index) {
     const int requests = line_requests(args);
     const Request whole = Request::load<kSparse>(args, min(index, requests - 1));
     const Passes passes(args, whole);
     const int end = index < requests ? passes.to : 0;
-    Load<u64> load = {};
+    Load<LineTiles> load = {};
     NO_UNROLL for (int query = passes.from; query < end; query += args.pass_tokens) {
       load.tiles += passes.at(args, whole, query).cost(), ++load.passes;
     }
@@ -129,56 +136,38 @@ class Schedule {
     const int teams = clamp(divide_small(cost, least), 1, args.teams);
     const int begin = divide_small(team * cost, teams);
     total_ = cost, teams_ = teams;
-    if (kFolds && cost <= args.spread_limit) most_unspread_ = 0;
+    if (kFolds && cost <= args.spread_limit) most_unspread_ = 1;
     if (team < teams) offset_ = -begin, share_ = divide_small((team + 1) * cost, teams) - begin;
     return true;
   }
 
-  template <bool kHurries, class LoadOf>
+  template <class LoadOf>
   DEVICE void find_share(const Args& args, u32 allotted, LoadOf load_of) {
     const int requests = line_requests(args);
     const auto first = load_of(lane_id());
-    u64 tiles = first.tiles, passes = first.passes;
+    LineTiles tiles = first.tiles, passes = first.passes;
     u32 longest = first.tiles;
     _Pragma("unroll 2") for (int base = kLanes; base < requests; base += kLanes) {
       const auto load = load_of(base + lane_id());
       tiles += load.tiles, passes += load.passes, longest = max(longest, u32(load.tiles));
     }
-    total_ = warp_sum(tiles);
+    tiles = warp_sum(tiles), longest = warp_max(longest);
     passes = cuts_queries(args) ? warp_sum(passes) : u32(args.batch);
-    longest = warp_max(longest);
-    // A call's time shows this arithmetic only if its line is short, and 32 bits then suffice.
-    if constexpr (kHurries) {
-      if ((total_ + kGap * passes) * (args.teams + 1) + args.min_tiles * passes < kSmall)
-        return cut_line<int>(args, allotted, passes, longest, first, load_of);
-    }
-    cut_line<u64>(args, allotted, passes, longest, first, load_of);
-  }
 
-  DEVICE static int quotient(int n, int d) { return divide_small(n, d); }
-  DEVICE static u64 quotient(u64 n, u64 d) { return divide(n, d); }
-
-  // `first` is the load of the lane's first request.
-  template <class Number, class Count, class LoadOf>
-  DEVICE void cut_line(const Args& args, u32 allotted, Number passes, Number longest,
-                       Load<Count> first, LoadOf load_of) {
-    const Number tiles = total_;
-    const bool uneven = cuts_queries(args) || tiles != u64(passes) * longest;
+    const bool uneven = cuts_queries(args) || tiles != u64{passes} * longest;
     u32 most = uneven ? args.teams : args.even_teams;
     if (allotted < most) most = uneven ? allotted : evened(args, allotted);
     const int gap = uneven ? kGap : 0;
-    const Number teams = live_teams<Number>(args, most, tiles, passes, gap);
-    teams_ = teams;
+    teams_ = live_teams(args, most, tiles, passes, gap);
     // Dealt requests would share slots, and a private part needs one even when it is whole.
-    if (!cuts_queries(args) && !has_groups(args) && stay_whole(args, teams, tiles, longest))
+    if (!cuts_queries(args) && !has_groups(args) && stay_whole(args, tiles, longest))
       return deal_requests(args);
     if (block_y() >= teams_) return;
-    const Number line = tiles + gap * passes, team = block_y();
-    gap_ = gap, total_ = line;
+    gap_ = gap, total_ = tiles + gap * passes;
     // A request that fits a share would gain less from spreading than it costs the finisher.
-    if (kFolds && tiles <= args.spread_limit) most_unspread_ = gap ? quotient(line, teams) : 0;
-    const Number begin = quotient(team * line, teams);
-    share_ = quotient((team + 1) * line, teams) - begin;
+    if (kFolds && tiles <= u32(args.spread_limit)) most_unspread_ = gap ? share_begin(1) : 1;
+    const LineTiles begin = share_begin(block_y());
+    share_ = share_begin(block_y() + 1) - begin;
     find_request(args, begin, first.with_gaps(gap_), load_of);
   }
 
@@ -187,23 +176,23 @@ class Schedule {
     return kEvenedShare * (teams - multiple) <= teams ? multiple : teams;
   }
 
-  template <class Number>
-  DEVICE static bool stay_whole(const Args& args, Number teams, Number tiles, Number longest) {
-    const Number turns = divide_small(args.batch - 1, args.teams) + 1;
-    return args.split_tiles && u64(turns) * longest * teams <= tiles + args.split_tiles * teams;
+  DEVICE bool stay_whole(const Args& args, LineTiles tiles, u32 longest) const {
+    if (kFolds || !args.split_tiles) return false;
+    const u32 turns = divide_small(args.batch - 1, args.teams) + 1;
+    return u64{turns} * longest * teams_ <= tiles + args.split_tiles * teams_;
   }
 
-  template <class Number>
-  DEVICE static Number live_teams(const Args& args, Number most, Number tiles, Number passes,
-                                  int gap) {
-    if (args.mode != kBalanced || !tiles) return min(most, tiles);
-    const Number step = gap ? 1 : passes, line = tiles + gap * passes;
-    return min(most, step * max(Number{1}, quotient(line, step * args.min_tiles)));
+  DEVICE static u32 live_teams(const Args& args, LineTiles most, LineTiles tiles, LineTiles passes,
+                               int gap) {
+    if (kFolds || args.mode != kBalanced || !tiles) return min(most, tiles);
+    const LineTiles step = gap ? 1 : passes;
+    const LineTiles steps = divide(tiles + gap * passes, u64{step} * u32(args.min_tiles));
+    return min(most, step * max(LineTiles{1}, steps));
   }
 
   // Finds the request that holds a position of the line, a warp of requests at a time.
-  template <class Number, class Count, class LoadOf>
-  DEVICE void find_request(const Args& args, Number position, Count own, LoadOf load_of) {
+  template <class Count, class LoadOf>
+  DEVICE void find_request(const Args& args, LineTiles position, Count own, LoadOf load_of) {
     const int requests = line_requests(args);
     for (Count sum; request_ + kLanes < requests && position >= (sum = warp_sum(own));) {
       position -= sum;
@@ -213,7 +202,7 @@ class Schedule {
     const Count ends = prefix_sum(own, requests);
     const int lane = first_lane(ends > Count(position));
     request_ = min(request_ + lane, requests - 1);
-    offset_ = i64(from_lane(ends - own, lane)) + gap_ - i64(position);
+    offset_ = LineDistance(from_lane(ends - own, lane)) + gap_ - LineDistance(position);
   }
 
   // Narrows a whole request to its next pass that reaches into the share, or else moves on.
@@ -248,7 +237,8 @@ class Schedule {
   DEVICE bool cut_share(const Args& args, const Request& request, Split& split, int2& from,
                         int2& to) {
     const int main = request.main_tiles(), tiles = main + request.extra_tiles();
-    const int begin = max(-offset_, i64{0}), end = min(share_ - offset_, i64{tiles});
+    const int begin = max(-offset_, LineDistance{0}),
+              end = min(share_ - offset_, LineDistance{tiles});
     from = {min(begin, main), max(begin - main, 0)};
     to = {min(end, main), max(end - main, 0)};
     split = {int(block_y()), begin == 0, end == tiles, kFolds};
@@ -264,7 +254,7 @@ class Schedule {
     if (number_ < 0) number_ = offset_ < 0 ? splits.first_at_or_after(-offset_) : splits.first;
     int end = number_ + 1;
     if (kRuns && end < splits.end) {
-      const i64 left = share_ - offset_;
+      const LineDistance left = share_ - offset_;
       end = left >= request.cost() ? splits.end : max(end, splits.first_at_or_after(left));
     }
     split = {number_, number_ == splits.first, end == splits.end};
@@ -276,10 +266,10 @@ class Schedule {
     return found;
   }
 
-  u64 total_ = 0;   // the length of the line
-  i64 share_ = 0;   // tiles in this team's share
-  i64 offset_ = 0;  // where the current pass begins, from the start of the share
-  u32 teams_ = 0;   // that share the line; 0 where requests are dealt
+  LineTiles total_ = 0;      // the length of the line
+  LineDistance share_ = 0;   // tiles in this team's share
+  LineDistance offset_ = 0;  // where the current pass begins, from the start of the share
+  u32 teams_ = 0;            // that share the line; 0 where requests are dealt
   int gap_ = 0, request_ = 0;
   int query_ = 0;                    // the current pass's first, within its request
   int number_ = -1;                  // the current pass's next split

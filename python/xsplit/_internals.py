@@ -5,6 +5,7 @@ They only save host time, and any release may remove them.
 
 import os
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
@@ -30,21 +31,27 @@ def dispatch_mode_reader() -> Callable[[], object]:
     return getattr(torch._C, "_len_torch_dispatch_stack", _makes_wrappers)
 
 
-def layout_guard(tensors: Sequence[Tensor], free_axes: Sequence[int] = ()) -> Callable[..., bool]:
+class Free(Enum):
+    """What a guard leaves open of a tensor."""
+
+    NONE = auto()
+    ROWS = auto()  # the size of its first axis
+    ALL = auto()  # its sizes and strides, but its last axis must be dense
+
+
+def layout_guard(tensors: Sequence[Tensor], free: Sequence[Free] = ()) -> Callable[..., bool]:
     """torch.compile's test that its arguments are like `tensors` in everything but their data.
 
     It compares types and dispatch keys too. The fallback is never sure, so the caller must look.
-    A tensor with `free_axes` may have other sizes in that many first axes, and other strides in
-    all but the last.
     """
     sizes: list[list[int | None]] | None = None
     strides = sizes
-    if free_axes:
+    if free:
         sizes, strides = [], []
-        for tensor, free in zip(tensors, free_axes, strict=True):
-            sizes.append([None if axis < free else n for axis, n in enumerate(tensor.shape)])
-            rows = tensor.dim() - 1 if free else 0
-            strides.append([None if axis < rows else n for axis, n in enumerate(tensor.stride())])
+        for tensor, own in zip(tensors, free, strict=True):
+            axes = tensor.dim() if own is Free.ALL else int(own is Free.ROWS)
+            sizes.append([*[None] * axes, *tensor.shape[axes:]])
+            strides.append([*[None] * (axes - 1), 1] if own is Free.ALL else [*tensor.stride()])
     try:
         guards: Any = torch._C._dynamo.guards.TensorGuards
         return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

@@ -5,12 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 from fake_gpus import Machine
+from hypothesis import given
+from hypothesis import strategies as st
 
 import xsplit
 from xsplit._gate import Dense, Mla, Sparse
 from xsplit._planning import scalars
 from xsplit._problem.arguments import MLA, OPERATORS, SPARSE
 from xsplit._problem.call_checks import dense, sparse
+from xsplit._problem.resizing import resize_dense, resize_sparse
 from xsplit._runtime import call as runtime
 from xsplit._runtime import plans
 from xsplit._runtime.backends import base
@@ -149,7 +152,6 @@ def test_a_new_batch_size_has_only_its_sizes_checked(spec, launched, monkeypatch
     operator = OPERATORS[call.operator]
     run = getattr(xsplit, call.operator)
     run(**call.arguments)
-    monkeypatch.setattr(operator, "check", None)
     launched.clear()
     if operator is SPARSE:
         main = call["main"]
@@ -163,6 +165,7 @@ def test_a_new_batch_size_has_only_its_sizes_checked(spec, launched, monkeypatch
         with pytest.raises(xsplit.ArgumentError, match="must have shape"):
             run(**call.arguments | fewer | {name: call[name]})
     assert not launched
+    monkeypatch.setattr(operator, "check", None)
     assert len(run(**call.arguments | fewer)) == 2 and launched
 
 
@@ -188,3 +191,57 @@ def test_a_new_batch_size_hides_no_other_mistake(name, change, message, launched
     }
     with pytest.raises(xsplit.XsplitError, match=message):
         xsplit.decode(**fewer | {name: change(fewer[name])})
+
+
+RESIZED = [
+    spec.build(CPU)
+    for spec in (
+        DENSE,
+        replace(DENSE, table="flat"),
+        replace(DENSE, q_len=2),
+        replace(DENSE, q_len=(1, 3, 1)),
+        Mla(LENS, table="flat", q_len=(1, 1, 1)),
+        Sparse((90, 3, 5), (20, 2, 1)),
+    )
+]
+
+
+@given(st.sampled_from(RESIZED), st.integers(0, 3), st.data())
+def test_the_short_cut_accepts_only_what_the_checks_do(call, fewer, data):
+    operator, (problem, operands) = OPERATORS[call.operator], call.checked()
+    cut = {}
+    for row in operator.operands:
+        if row.has_batch_sizes and (tensor := getattr(operands, row.name)) is not None:
+            rows = len(tensor) - fewer + data.draw(st.sampled_from([0, 0, 0, 0, -1, 1]))
+            cut[row.name] = tensor[: max(0, rows)]
+    operands = operands._replace(**cut)
+    settings = {row.name: call.arguments.get(row.name, row.default) for row in operator.settings}
+    if operator is SPARSE:
+        settings |= dict.fromkeys(("main_format", "extra_format"), call["main"].format)
+        settings |= dict.fromkeys(("main_fp8", "extra_fp8"), call["main"].fp8)
+    resize = resize_sparse if operator is SPARSE else resize_dense
+    if resized := resize(problem, operands, settings):
+        assert resized == operator.check(operands, tuple(settings.values()))
+
+
+@pytest.mark.parametrize("policy", ["tuned", "pin"])
+@pytest.mark.parametrize("spec", [Dense((900,) * 40), Mla((900,) * 40, q_len=(1,) * 40)])
+def test_a_resized_launch_is_that_of_a_first_call(spec, policy, launched):
+    whole = spec.build(CPU)
+    plan = on_scratch(plan_for(whole, policy=policy))
+
+    def launch(batch):
+        own = {name: whole[name][:batch] for name in ("q", "seq_lens")}
+        own["block_table"] = whole["block_table"][:batch].repeat(1, batch % 3 + 1)
+        if "cu_seqlens_q" in whole.arguments:
+            own["cu_seqlens_q"] = whole["cu_seqlens_q"][: batch + 1]
+        out = own["q"].new_empty(*own["q"].shape[:-1], plan.shape.value_dim)
+        launched.clear()
+        getattr(xsplit, whole.operator)(**whole.arguments | own, out=out, plan=plan)
+        return [*launched]
+
+    batches = (1, 40, 2, 17, 1, 40)
+    cold = [forget_everything() or launch(batch) for batch in batches]
+    forget_everything()
+    assert [launch(batch) for batch in batches] == cold
+    assert len(runtime._signatures._entries) == 1

@@ -199,11 +199,14 @@ def test_planted_fault_is_caught(plant, name, complaint, monkeypatch, fresh_disp
     ids=["window off by one", "dropped split"],
 )
 def test_fault_planted_in_a_kernel_is_caught(field, change, name, monkeypatch, fresh_dispatch):
-    pack = abi.pack_scalars
+    pack, init = abi.ScalarPacker.pack, abi.ScalarPacker.__init__
 
-    def faulty(fields):
-        return pack(fields | {field: fields[field] + change})
+    def spoiled(fields):
+        return fields | {field: fields[field] + change} if field in fields else fields
 
-    monkeypatch.setattr(abi, "pack_scalars", faulty)
+    monkeypatch.setattr(
+        abi.ScalarPacker, "__init__", lambda self, fixed: init(self, spoiled(fixed))
+    )
+    monkeypatch.setattr(abi.ScalarPacker, "pack", lambda self, a, b: pack(self, spoiled(a), b))
     with pytest.raises(GateFailure):
         CASES[name].run(on_gpu())

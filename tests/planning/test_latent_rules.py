@@ -1,6 +1,7 @@
 """The kernels, teams and chunks that the latent operators get on Hopper."""
 
 from itertools import product
+from math import inf
 
 import pytest
 import torch
@@ -9,9 +10,17 @@ import xsplit
 from xsplit._planning.choices import Options
 from xsplit._planning.explain import explain
 from xsplit._planning.folding import finisher_grid
-from xsplit._planning.kernels import native_variants, resident_teams, split_kernels, target_of
-from xsplit._planning.latent_grid import _Work
+from xsplit._planning.kernels import (
+    native_variants,
+    resident_teams,
+    row_tiles,
+    split_kernels,
+    target_of,
+)
+from xsplit._planning.latent_grid import Timer
+from xsplit._planning.layout import Route
 from xsplit._planning.plan import layout_for, make_plan
+from xsplit._planning.rules import Balanced
 from xsplit._planning.schedule import Extent, Queries
 from xsplit._planning.stored import Choices
 from xsplit._problem.problem import Problem
@@ -88,10 +97,11 @@ def test_a_long_request_among_many_of_one_tile_is_cut_finely():
     assert max(found.tiles_by_team.values()) <= 3
 
 
-@pytest.mark.parametrize(("heads", "tiles"), [(8, 8), (16, 16)])
-def test_lists_of_fewer_heads_have_shorter_chunks(heads, tiles):
+@pytest.mark.parametrize(("heads", "keys"), [(16, 512), (64, 1024), (128, 2048)])
+def test_lists_of_fewer_heads_have_shorter_chunks(heads, keys):
     found = explain(H100, xsplit.SparseShape(heads, "v32"), PIN, [2048] * 100)
-    assert {len(split.tiles) for splits in found.splits for split in splits} == {tiles}
+    tile = found.route.kernel.tile
+    assert {len(split.tiles) * tile for splits in found.splits for split in splits} == {keys}
 
 
 def test_many_short_requests_are_not_spread():
@@ -126,7 +136,7 @@ def test_a_finisher_fills_the_gpu_whatever_the_batch(batch):
 
 def test_many_latent_rows_take_their_own_merge():
     few, many = (explain(H100, mla(64), TUNED, [2000] * batch).launch for batch in (4, 40))
-    assert [launch.steps[-1].kernel for launch in (few, many)] == ["merge_small", "latent_merge"]
+    assert [launch.steps[-1].kernel for launch in (few, many)] == ["merge_small_w2", "latent_merge"]
 
 
 @pytest.mark.parametrize("policy", ["tuned", "pin", "per_token"])
@@ -138,13 +148,28 @@ def test_every_choice_fits_the_plans_scratch(policy, heads):
 
 
 @pytest.mark.parametrize("heads", [16, 128])
-def test_the_bound_that_skips_a_kernel_is_below_all_its_times(heads):
+def test_no_kernel_is_skipped_that_would_be_faster(heads):
     shape = mla(heads)
-    timed = [k for k in split_kernels("cuda", H100, shape) if k.pace]
-    assert timed
-    for kernel, batch, keys in product(timed, (1, 7, 64, 500), (64, 1000, 100_000)):
+    timers = [
+        Timer(
+            shape, Route(k, Balanced(1), range(2), row_tiles(k, shape), resident_teams(k, shape), 0)
+        )
+        for k in split_kernels("cuda", H100, shape)
+        if not k.folds
+    ]
+    for timer, batch, keys in product(timers, (1, 7, 64, 500), (64, 1000, 100_000)):
         problem = Problem(shape, torch.device("cpu"), batch, batch, 1, keys)
-        work = _Work.of(problem, kernel, kernel.pace, 1)
-        for line in (work.tiles + batch - 1, work.tiles * batch):
-            times = [work.us(teams, line) for teams in range(resident_teams(kernel, shape) + 1)]
-            assert work.least_us(line) <= min(times)
+        found = timer.fastest(problem, inf)
+        assert timer.fastest(problem, found[0] * 1.001) == found
+
+
+@pytest.mark.parametrize(("batch", "keys"), [(70, 84), (79, 65), (60, 125)])
+def test_many_short_requests_are_not_cut(batch, keys):
+    for table in (512, 2**17):
+        found = explain(H100, mla(16), TUNED, [keys] * batch, max_keys=table)
+        assert {len(splits) for splits in found.splits} == {1}
+
+
+def test_a_request_of_one_tile_is_not_spread():
+    assert not explain(H100, mla(8), PIN, [40] * 160, max_keys=512).spread_tiles
+    assert not explain(H100, xsplit.SparseShape(8, "v4"), PIN, [40] * 4).route.spread_limit

@@ -277,7 +277,7 @@ def test_pin_spreads_a_lone_request_but_not_a_full_batch(shape):
 
 def test_pin_leaves_no_partial_result_for_short_lists_in_a_full_batch():
     one, many = (explain(H100, SHAPES[3], PIN, [128] * rows, extra=512) for rows in (1, 768))
-    assert one.spread_tiles == 20 and not one.launch.layout.merges
+    assert one.spread_tiles * one.route.kernel.tile == 640 and not one.launch.layout.merges
     assert many.launch.scratch.size == 0
     assert one.route.kernel.family == many.route.kernel.family
 

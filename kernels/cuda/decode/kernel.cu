@@ -341,17 +341,15 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
 
 DECLARE_SHARED(decode::BlockShared);
 
-KERNEL {
+KERNEL(args) {
   using namespace decode;
   BlockShared& shared = *reinterpret_cast<BlockShared*>(dynamic_shared);
   const int warp = warp_id();
-  specialised<Entry::XSPLIT_ENTRY>(args, [&](const Args& args, auto entry) INLINED {
-    const auto work = [&](auto& schedule, auto& request, auto& split, auto& rows)
-                          INLINED { attend(args, schedule, request, split, rows, warp, shared); };
-    if constexpr (kShortOfRegisters) {
-      for_each_split<false, kRuns>(args, entry, work, ParkInWarp<false>{shared.walks[warp]});
-    } else {
-      for_each_split<false, kRuns>(args, entry, work);
-    }
-  });
+  const auto work = [&](const Args& args, auto& schedule, auto& request, auto& split, auto& rows)
+                        INLINED { attend(args, schedule, request, split, rows, warp, shared); };
+  if constexpr (kShortOfRegisters) {
+    for_each_split<false, kRuns>(args, work, ParkInWarp<false>{shared.walks[warp]});
+  } else {
+    for_each_split<false, kRuns>(args, work);
+  }
 }

@@ -99,8 +99,10 @@ class Nvfp4Stage {
     const uint32_t own_blocks = lane_id() & 2 ? 0x31 : 0x20;
     UNROLL for (int i = 0; i < kSpans; ++i) {
       const uint4 m = load_matrices(keys.along(32 * i).bits);
-      const uint32_t above = two_scales<false>(permute_bytes(upper.words[i], own_blocks));
-      const uint32_t below = two_scales<false>(permute_bytes(lower.words[i], own_blocks));
+      const uint32_t above =
+          widen_to_float16<Element::kE4m3fn, false>(permute_bytes(upper.words[i], own_blocks));
+      const uint32_t below =
+          widen_to_float16<Element::kE4m3fn, false>(permute_bytes(lower.words[i], own_blocks));
       const auto multiply = [&](int step, uint4 a, uint4 b) {
         UNROLL for (int n = 0; n < kRowGroups; ++n) {
           mma<kProduct>(scores[n], {a.x, b.x, a.y, b.y}, queries(n, step));
@@ -127,8 +129,10 @@ class Nvfp4Stage {
         output.multiply<kProduct>(step, {a.x, a.y, b.x, b.y}, weights);
         output.multiply<kProduct>(step + 1, {a.z, a.w, b.z, b.w}, weights);
       };
-      add(4 * i, widen(m.x, two_scales<false>(first)), widen(m.z, two_scales<false>(second)));
-      add(4 * i + 2, widen(m.y, two_scales<true>(first)), widen(m.w, two_scales<true>(second)));
+      add(4 * i, widen(m.x, widen_to_float16<Element::kE4m3fn, false>(first)),
+          widen(m.z, widen_to_float16<Element::kE4m3fn, false>(second)));
+      add(4 * i + 2, widen(m.y, widen_to_float16<Element::kE4m3fn, true>(first)),
+          widen(m.w, widen_to_float16<Element::kE4m3fn, true>(second)));
     }
   }
 
@@ -155,12 +159,6 @@ class Nvfp4Stage {
   struct alignas(16) PairScales {
     RowScales rows[2];
   };
-
-  // Bytes 0 and 1, or 2 and 3.
-  template <bool kHigh>
-  DEVICE static uint32_t two_scales(uint32_t bytes) {
-    return widen_to_float16<Element::kE4m3fn, kHigh>(bytes);
-  }
 
   // In this form the assembler makes it an operand's swizzle, and no instruction.
   template <int kHalf>

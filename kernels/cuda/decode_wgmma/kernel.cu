@@ -115,11 +115,11 @@ DEVICE void attend(const Args& args, Shared& shared, const Job& job, RowTurns& t
 
   // Write the rows, eight of the warp's at a time.
   const RowOutlet* outlets = shared.outlets.take(turns.outlets);
-#pragma unroll
+#pragma unroll(kHoldsQueries ? 1 : 2)  // the widest output leaves no registers for a loop
   for (int row = 0; row < (kPaired ? 1 : 2); ++row) {
     const int first = warp_row + 8 * (kPaired ? group : row), r = first + lane_id() / 4;
-    if (first < job.live_rows)
-      output.write(args, job.split, outlets[r], row, softmax.finish(row), r < job.live_rows);
+    if (first >= job.live_rows) break;
+    output.write(args, job.split, outlets[r], row, softmax.finish(row), r < job.live_rows);
   }
   shared.outlets.release(turns.outlets);
 }
@@ -168,15 +168,12 @@ DEVICE void run(const Args& args, Shared& shared) {
 
   if (warp < kGroupWarps) {
     if constexpr (kDealsRegisters) shrink_registers<kLoaderRegisters>();
-    specialised<Entry::kTwoCopies>(args, [&](const Args& args, auto) {
-      if (warp == 0) {
-        find_splits(args, shared);
-      } else if (warp == 1) {
-        load_rows(args, shared);
-      } else {
-        copy_tiles(args, shared, warp - 2);
-      }
-    });
+    // In this order, the code that a launch does not bring is the least urgent: see forms.py.
+    if (warp > 0) {
+      warp == 1 ? load_rows(args, shared) : copy_tiles(args, shared, warp - 2);
+    } else {
+      find_splits(args, shared);
+    }
     commit_copies(), wait_for_copies<0>();
   } else if (warp < kFirstRowGroup * kGroupWarps) {
     if constexpr (kFp8) shrink_registers<kWidenerRegisters>();
@@ -191,4 +188,6 @@ DEVICE void run(const Args& args, Shared& shared) {
 
 DECLARE_SHARED(decode_wgmma::Shared);
 
-KERNEL { decode_wgmma::run(args, *reinterpret_cast<decode_wgmma::Shared*>(dynamic_shared)); }
+KERNEL(given) {
+  decode_wgmma::run(in_form(given), *reinterpret_cast<decode_wgmma::Shared*>(dynamic_shared));
+}

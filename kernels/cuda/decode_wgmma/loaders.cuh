@@ -20,7 +20,8 @@ DEVICE void find_splits(const Args& args, Shared& shared) {
     if (!rings_ready) sync_threads(kRingsReadyForFinder, kThreads);
     rings_ready = true;
   };
-  const auto publish = [&](auto& schedule, auto& request, auto& split, auto& rows) {
+  const auto publish = [&](const Args& args, auto& schedule, auto& request, auto& split,
+                           auto& rows) {
     const PageTable table(args, request, split);
     wait_for_rings();
     Job& job = shared.jobs.reserve(job_turn);
@@ -40,7 +41,7 @@ DEVICE void find_splits(const Args& args, Shared& shared) {
     }
     record_splits(args, schedule, request, split);
   };
-  for_each_split<false>(args, EntryOf<Entry::kHurried>{}, publish);
+  for_each_split<false>(args, publish);
   wait_for_rings();
   Job& end = shared.jobs.reserve(job_turn);
   if (lane_id() == 0) end.live_rows = 0;
@@ -150,8 +151,8 @@ DEVICE void copy_tiles(const Args& args, Shared& shared, int part) {
     const char* values = args.v + job.rows.kv_head * args.v_head_stride * kElementBytes;
     const PageTable table = job.table;
     // A request of several passes reads its keys again, so those of the others leave L2 first.
-    const bool streams =
-        args.role == kUnshared && !job.request.earlier && job.request.q_len < args.pass_tokens;
+    const bool streams = args.role == kUnshared && args.pass_tokens && !job.request.earlier &&
+                         job.request.q_len < args.pass_tokens;
     int position = job.split.first_tile * kTile + key;
 #pragma unroll 1
     for (int left = job.split.main_tiles; left > 0; --left, position += kTile) {

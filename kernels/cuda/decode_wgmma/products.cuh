@@ -149,7 +149,8 @@ class Output {
     float4 fours[kValueDims / 16];
 #pragma unroll
     for (int i = 0; i < kValueDims / 16; ++i) {
-      const float *low = sums_ + 8 * i + 2 * row, *high = low + 4;
+      const auto own = [&](int j) { return row ? sums_[8 * i + j + 2] : sums_[8 * i + j]; };
+      const float low[2] = {own(0), own(1)}, high[2] = {own(4), own(5)};
       const float x = __shfl_xor_sync(kAllLanes, odd ? low[0] : high[0], 1);
       const float y = __shfl_xor_sync(kAllLanes, odd ? low[1] : high[1], 1);
       fours[i] = odd ? float4{x, y, high[0], high[1]} : float4{low[0], low[1], x, y};

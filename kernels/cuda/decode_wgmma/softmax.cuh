@@ -138,10 +138,10 @@ class Softmax {
   }
 
   DEVICE Normaliser finish(int row) const {
-    float sum = sums_[row];
+    float sum = row ? sums_[1] : sums_[0];
     sum += __shfl_xor_sync(kAllLanes, sum, 1);
     sum += __shfl_xor_sync(kAllLanes, sum, 2);
-    return {origins_[row], sum};
+    return {row ? origins_[1] : origins_[0], sum};
   }
 
  private:

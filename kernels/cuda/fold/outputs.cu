@@ -61,7 +61,7 @@ class TileOutputs {
 
 }  // namespace fold
 
-KERNEL {
+KERNEL(args) {
   using namespace fold;
   const int dim = threadIdx.x * 4;
   let_successor_launch_early(args);

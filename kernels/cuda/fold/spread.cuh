@@ -14,6 +14,10 @@ struct SpreadSplit {
   DEVICE int skipped() const {
     return request.main_tiles() - split.first_tile - split.main_tiles + split.first_extra_tile;
   }
+
+  DEVICE int place_of(int tile) const {
+    return place + split.first_tile + tile + (tile < split.main_tiles ? 0 : skipped());
+  }
 };
 
 // Calls `visit(SpreadSplit)` for the block's share of the splits, if tiles were spread. `visit`

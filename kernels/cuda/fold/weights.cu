@@ -2,12 +2,14 @@
 // tiles over its blocks. The sum must run through the tiles in order, so blocks divide its dims
 // instead.
 //
-// A block holds 64 rows and 64 dims. Two warpgroups fill the stages, each warp with half of a tile.
-// One turns the tiles' maxima into rescales, and two more multiply, with half of the dims each.
+// A block holds 64 rows and 64 dims. Two warpgroups bring the values, each warp half of a tile's,
+// and one more warp the weights. One warpgroup turns the tiles' maxima into rescales, and two more
+// multiply, with half of the dims each.
 #include "cuda/fold/arithmetic.cuh"
 #include "cuda/fold/spread.cuh"
 #include "cuda/fold/tile_weights.cuh"
 #include "cuda/fold/values.cuh"
+#include "cuda/shared/form.cuh"
 
 namespace fold {
 
@@ -15,7 +17,7 @@ constexpr int kAdderThreads = 2 * kGroupThreads;
 constexpr int kRingStages = 3, kStageTiles = 4;
 constexpr int kFillerThreads = kStep * kStageTiles;
 constexpr int kBlockDims = 64, kGroupDims = kBlockDims / 2, kSlices = kValueDims / kBlockDims;
-static_assert(kThreads == kAdderThreads + kGroupThreads + kFillerThreads);
+static_assert(kThreads == kAdderThreads + kGroupThreads + kFillerThreads + kLanes);
 
 using Sums = float[kGroupDims / 2];
 
@@ -37,7 +39,7 @@ struct FinisherMemory {
   PhaseBarrier filled[kRingStages], scaled[kRingStages], emptied[kRingStages];
 
   DEVICE void init(int stage) {
-    filled[stage].init(kFillerThreads);
+    filled[stage].init(kFillerThreads + kLanes);
     scaled[stage].init(kGroupThreads);
     emptied[stage].init(kAdderThreads);
   }
@@ -48,8 +50,8 @@ DEVICE int slice() { return blockIdx.x % kSlices; }
 DEVICE int first_dim() { return slice() * kBlockDims; }
 
 // `turn` counts the stages that the block has been through.
-DEVICE void fill(const Args& args, const SpreadSplit& spread, FinisherMemory& shared, int warp,
-                 unsigned turn) {
+DEVICE void fill_values(const Args& args, const SpreadSplit& spread, FinisherMemory& shared,
+                        int warp, unsigned turn) {
   const LatentKeys keys(args, spread.request, spread.split);
   const int own_tile = warp / 2, half = warp % 2, key = 32 * half + lane_id();
   const int tiles = spread.split.tiles();
@@ -70,16 +72,7 @@ DEVICE void fill(const Args& args, const SpreadSplit& spread, FinisherMemory& sh
     found = keys.look_up(tile + kStageTiles, key);
     const unsigned stage = turn % kRingStages;
     shared.emptied[stage].wait((turn / kRingStages + 1) % 2);
-    if (tile < tiles) {
-      const int place = spread.place + spread.split.first_tile + tile +
-                        (keys.in_extra(tile) ? spread.skipped() : 0);
-      const char* weights = TileWeights::of(args, place, row_tile())->panel;
-      const uint32_t to = shared_address(&shared.stages[stage][own_tile].weights);
-      UNROLL for (int byte = 0; byte < sizeof(TileWeights); byte += 16 * kStep) {
-        copy_async<16>(to + byte + 16 * key, weights + byte + 16 * key, true);
-      }
-      copy_values(args, own_values(stage), located, slice());
-    }
+    if (tile < tiles) copy_values(args, own_values(stage), located, slice());
     if (!is_coded(slice())) {
       shared.filled[stage].await_copies();
       shared.filled[stage].arrive();
@@ -91,6 +84,25 @@ DEVICE void fill(const Args& args, const SpreadSplit& spread, FinisherMemory& sh
   }
   if (is_coded(slice()) && tiles > 0)
     wait_for_copies<0>(), widen(tile - kStageTiles, (turn - 1) % kRingStages);
+}
+
+// Each of the first lanes brings a tile's. Spare rows keep what the stage held.
+DEVICE void fill_weights(const Args& args, const SpreadSplit& spread, int live_rows,
+                         FinisherMemory& shared, unsigned turn) {
+  const int tiles = spread.split.tiles(), panel_bytes = live_rows * (kPanelBytes / kRows);
+  NO_UNROLL for (int first = 0; first < tiles; first += kStageTiles, ++turn) {
+    const unsigned stage = turn % kRingStages;
+    const int tile = first + lane_id();
+    PhaseBarrier& filled = shared.filled[stage];
+    shared.emptied[stage].wait((turn / kRingStages + 1) % 2);
+    if (lane_id() < kStageTiles && tile < tiles) {
+      const TileWeights& from = *TileWeights::of(args, spread.place_of(tile), row_tile());
+      TileWeights& to = shared.stages[stage][lane_id()].weights;
+      filled.copy_in_bulk(to.panel, from.panel, panel_bytes);
+      filled.copy_in_bulk(to.maxima_and_sums, from.maxima_and_sums, sizeof to.maxima_and_sums);
+    }
+    filled.arrive();
+  }
 }
 
 DEVICE void scale(const SpreadSplit& spread, FinisherMemory& shared, unsigned turn) {
@@ -198,24 +210,32 @@ DEVICE void add_up(const Args& args, const SpreadSplit& spread, const RowTile& r
 
 DECLARE_SHARED(fold::FinisherMemory);
 
-KERNEL {
+KERNEL(given) {
   using namespace fold;
+  const Args& args = in_form(given);
   FinisherMemory& shared = *reinterpret_cast<FinisherMemory*>(dynamic_shared);
   if (threadIdx.x < kRingStages) shared.init(threadIdx.x);
+  fence_for_wgmma();
+  if (kSparse) __threadfence();  // L1 may hold the lists and scales of an earlier call
   __syncthreads();
   const int warp = warp_id();
   const RowTile rows(0, row_tile() * kRows);
   unsigned turn = 0;
   for_each_spread_split<kSparse>(args, [&](const SpreadSplit& spread) {
-    if (kSparse) wait_for_predecessor();
-    let_successor_launch();
-    if (rows.live_rows(args, spread.request) <= 0) return;
+    // Values are inputs, for which the split kernel has waited before it let this one launch.
+    const bool brings_values = warp >= 12 && warp < 20;
+    if (kSparse && !brings_values) wait_for_predecessor();
+    if (!brings_values) let_successor_launch();
+    const int live_rows = rows.live_rows(args, spread.request);
+    if (live_rows <= 0) return;
     if (warp < 8) {
       add_up(args, spread, rows, shared, warp / 4, turn);
     } else if (warp < 12) {
       scale(spread, shared, turn);
+    } else if (brings_values) {
+      fill_values(args, spread, shared, warp - 12, turn);
     } else {
-      fill(args, spread, shared, warp - 12, turn);
+      fill_weights(args, spread, live_rows, shared, turn);
     }
     turn += ceil_div(spread.split.tiles(), kStageTiles);
   });

@@ -63,18 +63,22 @@ DEVICE void merge_part(const Args& args, int token, int part, Splits splits) {
 
 }  // namespace latent_merge
 
-KERNEL {
+KERNEL(args) {
   using namespace latent_merge;
   const int tokens = args.token_end - args.token_begin;
   wait_for_predecessor();
   let_successor_launch();
   // The items are the first parts of all tokens, then the second, and so on. Few of them exist, so
   // each lane looks at another.
-  NO_UNROLL for (int base = blockIdx.y; base < kRuns * tokens; base += kLanes * gridDim.y) {
+  // Empty items follow each part's, so that the parts of a token go to blocks far apart.
+  const u32 pitch = tokens + (gridDim.y - tokens % gridDim.y + gridDim.y / kRuns) % gridDim.y;
+  NO_UNROLL for (u32 base = blockIdx.y; base < kRuns * pitch; base += kLanes * gridDim.y) {
     const u32 item = base + lane_id() * gridDim.y;
-    const int part = item / tokens, token = args.token_begin + item - part * tokens;
+    const int part = item / pitch, place = item - part * pitch;
+    const int token = args.token_begin + min(place, tokens - 1);
     const Splits own = Splits::of(args, OwnedTokens(args), token);
-    u32 lanes = __ballot_sync(kAllLanes, own.end - own.first != 1 && part < parts_of(args, own));
+    const bool merges = place < tokens && own.end - own.first != 1;
+    u32 lanes = __ballot_sync(kAllLanes, merges && part < parts_of(args, own));
     NO_UNROLL for (; lanes; lanes &= lanes - 1) {
       const auto chosen = [&](int value) {
         return __shfl_sync(kAllLanes, value, __ffs(lanes) - 1);

@@ -35,6 +35,10 @@ static_assert(kStages <= kLoaders && (!kLoadsAside || kStages > 2));
 constexpr int kRowGroups = kRows / 8;
 static_assert(kRows == 8 || kRows == 16 || (kRows == 32 && !kFolds));
 
+constexpr int kHalfDims = kPartDims / 2;  // a warp adds up its part in two halves
+// A folding kernel has a second output. Of each thread's, this many fours lie in shared memory.
+constexpr int kParkedFours = XSPLIT_PARKED_FOURS;
+
 // A slice is two parts, and the first slices also have 32 bytes of the dims that only keys have.
 constexpr int kSlices = 4, kSliceParts = kParts / kSlices, kTailDims = kBareFp8 ? 32 : 16;
 constexpr int kSliceDims = kSliceParts * kPartDims;

@@ -3,9 +3,8 @@
 // 512 output dims are too many for one warp's registers, so eight warps share each step. For the
 // scores a warp takes half of the keys and a quarter of the dims; for the output, an eighth of the
 // dims. fp8 is widened in registers. Its scales multiply scores and weights, and not each value.
-#include "cuda/fold/arithmetic.cuh"
 #include "cuda/fold/tile_output.cuh"
-#include "cuda/latent_mma/output.cuh"
+#include "cuda/latent_mma/folding.cuh"
 #include "cuda/latent_mma/scorer.cuh"
 #include "cuda/latent_mma/softmax.cuh"
 
@@ -70,8 +69,9 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
         kSparse ? 0 : visible_keys(args, request, row_of(softmax_row(n))) - keys.first_key(0);
   }
   Softmax softmax;
+  Output output;  // where the kernel folds, of this tile alone
   fold::OutputFold tiles;
-  Output output, folded;  // where the kernel folds, of this tile and of those before it
+  FoldedOutput folded(shared);
   const auto spread_rows = [&](int step) {
     TileOutput* first = TileOutput::of(args, split.number + step / kTileSteps, rows.first_row);
     __builtin_assume(__isGlobal(first));
@@ -106,11 +106,10 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
     // A folding kernel's maxima rise in too many steps for a vote to pay.
     if constexpr (kFolds) {
       __syncthreads();
-      if (kTileSteps > 1) output.rescale(shared.rescales);
+      output.rescale(shared.rescales);
     } else if (!__syncthreads_and(!rescales)) {
       output.rescale(shared.rescales);
     }
-    if (folds) folded.rescale(shared.kept);
     const auto fold_half = [&](int h) {
       if (!folds) return;
       if (split.spread) {
@@ -118,7 +117,7 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
         output.store<kRowPitch>(h, spread_rows(step)->sums + warp * kPartDims, has_fp8,
                                 rows.live_rows(args, request));
       } else {
-        folded.fold(output, h, shared);
+        folded.add_half(h, output, shared);
       }
       output.clear(h);
     };
@@ -138,9 +137,10 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
   }
   __syncthreads();
   if (kFolds && split.spread) return;
+  if (kFolds) folded.copy_to(output);
 #pragma unroll
   for (int h = 0; h < 2; ++h)
-    (kFolds ? folded : output).store<kOutputPitch>(h, shared.outputs + warp * kPartDims, has_fp8);
+    output.store<kOutputPitch>(h, shared.outputs + warp * kPartDims, has_fp8);
   __syncthreads();
   write_rows(args, request, split, rows, shared);
   __syncthreads();
@@ -150,24 +150,13 @@ DEVICE void attend(const Args& args, const Schedule<kSparse>& schedule, const Re
 
 DECLARE_SHARED(latent_mma::StepMemory);
 
-KERNEL {
+KERNEL(args) {
   using namespace latent_mma;
   StepMemory& shared = *reinterpret_cast<StepMemory*>(dynamic_shared);
   const int warp = warp_id();
-  const auto run = [&](const Args& args, auto entry) INLINED {
-    for_each_split<kSparse>(
-        args, entry,
-        [&](auto& schedule, auto& request, auto& split, auto& rows)
-            INLINED { attend(args, schedule, request, split, rows, warp, shared); },
-        ParkInWarp<kSparse>{shared.walks[warp]});
-  };
-  specialised<Entry::XSPLIT_ENTRY>(args, [&](const Args& args, auto entry) INLINED {
-    // The branches for 4-bit records slow the others down, so calls with none have a third copy.
-    if constexpr (kFormat == Format::kV41 && entry.value != Entry::kGeneral) {
-      Args without_fp4 = args;
-      without_fp4.flags &= ~(kMainFp4 | kExtraFp4);
-      if (without_fp4.flags == args.flags) return run(without_fp4, entry);
-    }
-    run(args, entry);
-  });
+  for_each_split<kSparse>(
+      args,
+      [&](const Args& args, auto& schedule, auto& request, auto& split, auto& rows)
+          INLINED { attend(args, schedule, request, split, rows, warp, shared); },
+      ParkInWarp<kSparse>{shared.walks[warp]});
 }

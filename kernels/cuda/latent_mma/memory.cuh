@@ -19,8 +19,9 @@ struct StepMemory {
   float rescales[kRows];
   float kept[kFolds ? kRows : 2], added[kFolds ? kRows : 2];  // OutputFold::Weights
   alignas(16) float score_scales[kRows][kSlices];  // each undoes its slice's QueryFit too
-  uint2 tail_queries[kSlices][kRowGroups][32];     // no registers are left for them
+  uint2 tail_queries[kTailSlices ? kSlices : 1][kRowGroups][32];  // no registers are left for them
   float2 maxima_and_sums[kRows];
+  float4 parked[kParkedFours ? kParkedFours * kThreads : 1];
   RowOutlet outlets[kRows];
   Walk<kSparse> walks[kWarps];
 };

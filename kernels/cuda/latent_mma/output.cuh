@@ -97,19 +97,6 @@ class Output {
     }
   }
 
-  // Adds half h of a tile's output to this one, which has been rescaled.
-  DEVICE void fold(const Output& tile, int h, const StepMemory& shared) {
-#pragma unroll
-    for (int n = 0; n < kRowGroups; ++n) {
-      const float2 added = own_factors(shared.added, n);
-#pragma unroll
-      for (int i = 0; i < kHalfDims / 4; ++i) {
-        float& sum = halves_[h].sums[i / 4][n][i % 4];
-        sum = fmaf(tile.halves_[h].sums[i / 4][n][i % 4], i % 2 ? added.y : added.x, sum);
-      }
-    }
-  }
-
   DEVICE void clear(int h) { halves_[h] = {}; }
 
   template <int kRowPitch>
@@ -118,7 +105,7 @@ class Output {
   }
 
  private:
-  static constexpr int kHalfDims = kPartDims / 2;
+  friend class FoldedOutput;
   using Half = OutputTile<kHalfDims, kRowGroups>;
 
   DEVICE static void scale(const Values::Weights& from, uint4 by, Values::Weights& to) {

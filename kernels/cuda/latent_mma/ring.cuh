@@ -139,12 +139,9 @@ class RingLoader {
   DEVICE void copy(KeyAddress source, Stage& stage, int down, bool fp4) const {
     const bool present = source.record;
     const auto copy_bytes = [&](auto bytes, uint32_t to, const char* from) {
-      if constexpr (kUnalignedCache) {
-        copy_unaligned(to, from, bytes, present);
-      } else {
-        // Half of the records with an odd pitch begin amid a sector.
-        copy_key<bytes, kPitch % 32 ? Fetch::kThroughL1 : Fetch::kDirect>(to, from, present);
-      }
+      // Half of the records with an odd pitch begin amid a sector.
+      constexpr Fetch kFetch = kPitch % 32 ? Fetch::kThroughL1 : Fetch::kDirect;
+      copy_key<bytes, kUnalignedCache, kFetch>(to, from, present);
     };
     // TileAddress::of(), with the permutation last for the sake of copy_streaming().
     using Address = TileAddress<kPitch>;

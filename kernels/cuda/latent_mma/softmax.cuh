@@ -24,8 +24,8 @@ class Softmax {
       UNROLL for (float score : scores[n]) highest[n] = fmaxf(highest[n], score);
       rises |= highest[n] - maxima_[n] > kSlack;
     }
-    // Shuffles would queue behind the other warps' copies. A tile of one step always needs them.
-    rises = (kFolds && kTileSteps == 1) || __any_sync(kAllLanes, rises);
+    // Shuffles would queue behind the other warps' copies.
+    rises = __any_sync(kAllLanes, rises);
     if (rises) raise_maxima(highest, rescales);
     UNROLL for (int n = 0; n < kOwnRows; ++n) {
       float (&s)[4] = scores[n];

@@ -29,7 +29,7 @@ DEVICE void add_step(RingMemory& shared, Feed& feed, int step, Turn turn, int ha
 
 // Leaves a step's weights to fold/weights.cu.
 DEVICE void spread_step(const Args& args, RingMemory& shared, Feed& feed, int step, Turn turn) {
-  feed.widen<0>(step + 1, turn.next().stage()), feed.widen<1>(step + 1, turn.next().stage());
+  feed.widen_both(step + 1, turn.next().stage());
   shared.weighed[turn.stage()].wait(turn.phase());
   const auto* from = reinterpret_cast<const uint4*>(shared.stages[turn.stage()] + kLastPanel);
   char* to = spread_weights(args, shared, step)->panel;
@@ -42,25 +42,22 @@ DEVICE void spread_step(const Args& args, RingMemory& shared, Feed& feed, int st
   feed.copy(step + kStages, turn.stage());
 }
 
-DEVICE void spread_split(const Args& args, RingMemory& shared, Turn& turn) {
+DEVICE void take_split(const Args& args, int half, RingMemory& shared, Turn& turn) {
   Feed feed(args, shared, turn);
   turn = turn.next();
-  NO_UNROLL for (int step = 0; step < feed.steps(); ++step, turn = turn.next()) {
-    spread_step(args, shared, feed, step, turn);
+  if (kFolds && __any_sync(kAllLanes, is_spread(shared))) {
+    NO_UNROLL for (int step = 0; step < feed.steps(); ++step, turn = turn.next()) {
+      spread_step(args, shared, feed, step, turn);
+    }
+    return;
   }
-}
-
-DEVICE void add_split(const Args& args, int half, RingMemory& shared, Turn& turn) {
-  Feed feed(args, shared, turn);
-  turn = turn.next();
   Output output;
 #pragma unroll 1
   for (int step = 0; step < feed.steps(); ++step, turn = turn.next())
     add_step(shared, feed, step, turn, half, output);
   shared.ended.wait_for_phase(shared.ended.arrive_in_phase());
   const int live_rows = shared.walk.rows.live_rows(args, shared.walk.request);
-  shared.walk.split.whole() ? output.write<true>(shared, live_rows)
-                            : output.write<false>(shared, live_rows);
+  output.write(shared, live_rows, shared.walk.split.whole());
 }
 
 // Once every thread has finished with a split, one writes what follows it.
@@ -79,37 +76,43 @@ DEVICE bool take_over(RingMemory& shared) {
   return shared.busy;
 }
 
+DEVICE void score(const Args& given, RingMemory& shared) {
+  grow_registers<kScorerRegisters>();
+  Turn turn;
+  for_each_split<kSparse>(
+      given,
+      [&](const Args& args, auto& schedule, auto& request, auto& split, auto&) {
+        if (shared.thread() < kLanes) record_splits(args, schedule, request, split);
+        score_split(args, shared, turn);
+      },
+      [&](const Walk<kSparse>& walk) -> auto& {
+        hand_over(shared, [&] { shared.walk = walk, shared.busy = true; });
+        return shared.walk;
+      });
+  hand_over(shared, [&] { shared.busy = false; });
+}
+
+DEVICE void add(const Args& given, int half, RingMemory& shared) {
+  shrink_registers<kValueRegisters>();
+  wait_for_inputs(in_form(given));
+  for (Turn turn; take_over(shared);) take_split(in_form(read_anew(given)), half, shared, turn);
+}
+
 }  // namespace latent_wgmma
 
 DECLARE_SHARED(latent_wgmma::RingMemory);
 
-KERNEL {
+KERNEL(given) {
   using namespace latent_wgmma;
   RingMemory& shared = *reinterpret_cast<RingMemory*>(dynamic_shared);
   if (threadIdx.x == 0) shared.init();
   __syncthreads();
   const int warp = warp_id();
-  Turn turn;
-
-  if (warp < 4) {
-    grow_registers<kScorerRegisters>();
-    for_each_split<kSparse>(
-        args, EntryOf<Entry::kHurried>{},
-        [&](auto& schedule, auto& request, auto& split, auto&) {
-          if (shared.thread() < kLanes) record_splits(args, schedule, request, split);
-          score_split(args, shared, turn);
-        },
-        [&](const Walk<kSparse>& walk) -> auto& {
-          hand_over(shared, [&] { shared.walk = walk, shared.busy = true; });
-          return shared.walk;
-        });
-    hand_over(shared, [&] { shared.busy = false; });
+  // The code of the second branch comes first. That should be the scorer's, so that a launch brings
+  // all of it (see forms.py), but a kernel that folds and widens would then spill.
+  if constexpr (kFolds && kWidens) {
+    warp < 4 ? score(given, shared) : add(given, warp / 4 - 1, shared);
   } else {
-    shrink_registers<kValueRegisters>();
-    wait_for_inputs(args);
-    while (take_over(shared)) {
-      is_spread(shared) ? spread_split(args, shared, turn)
-                        : add_split(args, warp / 4 - 1, shared, turn);
-    }
+    warp >= 4 ? add(given, warp / 4 - 1, shared) : score(given, shared);
   }
 }

@@ -102,11 +102,7 @@ class WarpKeys {
     for (int i = 0; i < 2; ++i) {
       const char* record = of_lane(record_, first_lane + row_in_warp(i));
       const auto copy_bytes = [&](auto bytes, uint32_t to, const char* from) {
-        if constexpr (kUnalignedCache) {
-          copy_unaligned(to, from, bytes, record);
-        } else {
-          copy_key<bytes>(to, from, record);
-        }
+        copy_key<bytes, kUnalignedCache>(to, from, record);
       };
       const uint32_t to = own_address(stage, i), raw = to + kFirstRawPanel * kPanelBytes;
       // No register is free for the lead, but the lane's first chunk is until it is widened.
@@ -190,7 +186,7 @@ class Feed {
       turn = turn.next();
       if (step == kStages - 1) {
         // The first step is widened before the last is asked for, which takes the queries' stage.
-        widen<0>(0, turn.next().stage()), widen<1>(0, turn.next().stage());
+        widen_both(0, turn.next().stage());
         shared.weighed[turn.stage()].wait(turn.phase() ^ 1);
       }
       copy(step, turn.stage());
@@ -220,6 +216,17 @@ class Feed {
     __syncwarp();
     widen_row(shared_address(shared_.stages[stage]), kRow, keys_.is_fnuz(step));
     if (kRow == 1) shared_.filled[stage].arrive();
+  }
+
+  // The same for both rows, in half the code.
+  DEVICE void widen_both(int step, int stage) const {
+    if (!kWidens || step >= steps_) return;
+    wait_for_copies<2>();
+    __syncwarp();
+    NO_UNROLL for (int row = 0; row < 2; ++row) {
+      widen_row(shared_address(shared_.stages[stage]), row, keys_.is_fnuz(step));
+    }
+    shared_.filled[stage].arrive();
   }
 
  private:

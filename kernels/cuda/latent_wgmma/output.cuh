@@ -29,39 +29,34 @@ class Output {
 
   DEVICE void finish_adding() { finish_wgmma(sums_); }
 
-  // Rows pass through the idle ring, so that they leave in whole lines. kFinal ones have q's type.
-  template <bool kFinal>
-  DEVICE void write(RingMemory& shared, int live_rows) const {
-    constexpr int kBytes = kFinal ? 2 : 4, kRowBytes = kHalfDims * kBytes;
-    constexpr int kRowPitch = kRowBytes + 8 * kBytes;  // the padding spreads rows over the banks
+  // Rows pass through the idle ring, so that they leave in whole lines. Final ones have q's type.
+  DEVICE void write(RingMemory& shared, int live_rows, bool is_final) const {
+    constexpr int kRowPitch = 4 * (kHalfDims + 8);  // the padding spreads rows over the banks
     const unsigned thread = shared.thread(), half = thread / kGroupThreads - 1;
     const uint32_t rows = shared_address(shared.stages) + half * kRows * kRowPitch;
-#pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      const int r = own_row(which, thread % kGroupThreads);
-      if (!__any_sync(kAllLanes, r < live_rows)) break;
-      const RowEnd end = shared.ends[r];
-#pragma unroll
-      for (int j = 0; j < kHalfDims / 8; ++j) {
-        const uint32_t to = rows + r * kRowPitch + (8 * j + thread % 4 * 2) * kBytes;
-        const float* sums = sums_ + 4 * j + 2 * which;
-        const float2 pair = {sums[0] * end.normaliser, sums[1] * end.normaliser};
-        if constexpr (kFinal) {
-          store_shared(to, pack<kWide>(pair.x * end.final_factor, pair.y * end.final_factor));
-        } else {
-          store_shared(to, pair);
-        }
-      }
+    const int first_row = thread % kGroupThreads / 32 * 16, first_dim = thread % 32 * 4;
+    // A vote tells the assembler that the warp stays together, which frees registers.
+    if (__all_sync(kAllLanes, first_row >= live_rows)) return;
+    const uint32_t own = rows + own_row(0, thread % kGroupThreads) * kRowPitch + thread % 4 * 8;
+    UNROLL for (int i = 0; i < kHalfDims / 2; i += 2) {
+      store_shared(own + i / 2 % 2 * 8 * kRowPitch + i / 4 * 32, float2{sums_[i], sums_[i + 1]});
     }
     __syncwarp();
-    const int first_row = thread % kGroupThreads / 32 * 16, own_byte = thread % 32 * 16;
-#pragma unroll 4
+#pragma unroll 2
     for (int r = first_row; r < min(first_row + 16, live_rows); ++r) {
-      char* to = shared.ends[r].out + half * kRowBytes + own_byte;
-      const uint32_t from = rows + r * kRowPitch + own_byte;
-      const float4 first = load_shared_four(from);
-      if constexpr (!kFinal) store_global(to + 512, load_shared_four(from + 512));
-      store_global(to, first);
+      const RowEnd end = shared.ends[r];
+      float4 fours[2];
+      UNROLL for (int i = 0; i < 2; ++i) {
+        fours[i] = scaled(load_shared_four(rows + r * kRowPitch + 4 * (first_dim + 128 * i)),
+                          end.normaliser);
+      }
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const int dim = half * kHalfDims + first_dim + 128 * i;
+        const float4 v = scaled(fours[i], end.final_factor);
+        is_final
+            ? store_global(end.out + 2 * dim, uint2{pack<kWide>(v.x, v.y), pack<kWide>(v.z, v.w)})
+            : store_global(end.out + 4 * dim, v);
+      }
     }
     __syncwarp();
   }

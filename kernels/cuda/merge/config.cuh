@@ -1,12 +1,11 @@
-// The constants of one variant of the merge.
+// The constants of the merges.
 #pragma once
 
 #include "cuda/shared/results.cuh"
 
 namespace merge {
 
-constexpr bool kGuesses = XSPLIT_GUESSES;  // see merge_by_guess()
-constexpr int kBatch = 8;                  // splits that a thread has in flight
+constexpr int kBatch = 8;  // splits that a thread has in flight
 constexpr int kWarpBits = 2, kWarps = 1 << kWarpBits;
 static_assert(kThreads == kLanes * kWarps);
 

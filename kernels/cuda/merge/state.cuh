@@ -10,10 +10,13 @@ struct Splits {
   int first, end;
 
   // Bad query bounds can leave a record unwritten, and it must not lead out of scratch.
-  DEVICE static Splits of(const Args& args, const OwnedTokens& owned, int token) {
-    const int2 record = Scratch::records(args)[token];
+  DEVICE static Splits of(const Args& args, int2 record, bool owned) {
     const int first = clamp(record.x, 0, args.split_limit);
-    return {first, owned.hold(token) ? clamp(record.y, first, args.split_limit) : first};
+    return {first, owned ? clamp(record.y, first, args.split_limit) : first};
+  }
+
+  DEVICE static Splits of(const Args& args, const OwnedTokens& owned, int token) {
+    return of(args, Scratch::records(args)[token], owned.hold(token));
   }
 
   // Where the first `stride` of them begins. Fixed splits keep their place in the sum when a

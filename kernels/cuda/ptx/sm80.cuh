@@ -17,7 +17,7 @@
   __device__ unsigned xsplit_dynamic_shared_bytes = sizeof(Type); \
   extern __shared__ __align__(1024) char dynamic_shared[]
 
-#define KERNEL                             \
+#define KERNEL(args)                       \
   extern "C" __global__ __launch_bounds__( \
       kThreads, kBlocksPerSm) void xsplit_kernel(const __grid_constant__ Args args)
 

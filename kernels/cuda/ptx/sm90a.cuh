@@ -48,6 +48,16 @@ struct PhaseBarrier {
                  : "memory");
   }
 
+  // Starts a copy of a multiple of 16 bytes, and keeps the phase open until it has landed.
+  DEVICE void copy_in_bulk(void* to, const void* from, int bytes) {
+    asm volatile(
+        "mbarrier.expect_tx.relaxed.cta.shared.b64 [%3], %2;"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(this))
+        : "memory");
+  }
+
   DEVICE void wait(int parity) {
     asm volatile(
         "{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"

@@ -1,44 +1,12 @@
 // How a split kernel begins.
 #pragma once
 
-#include <climits>
 #include <type_traits>
 
+#include "cuda/shared/form.cuh"
 #include "cuda/shared/overlap.cuh"
 #include "cuda/shared/results.cuh"
 #include "cuda/shared/schedule.cuh"
-
-// How much code a variant spends on an early start. Each step also takes a few registers.
-enum class Entry { kGeneral, kTwoCopies, kHurried };
-
-template <Entry kEntry>
-using EntryOf = std::integral_constant<Entry, kEntry>;
-
-// A short call's time is mostly instruction latency, and most instructions before its first copy
-// test for options. So a call with none of the rarer ones runs a second copy of the kernel's body,
-// in which their absence is a constant. The arithmetic, and so every bit, is the same.
-// Engines pass ragged queries, flat tables and int64 lengths in every call, so those are not rare.
-// `body` takes the arguments, and the Entry of its copy.
-template <Entry kEntry, class Body>
-DEVICE void specialised(const Args& args, Body body) {
-  constexpr int kRareFlags = kUnaligned | kMainFnuz | kExtraFnuz | kBlockTableInt64 |
-                             kMainIndicesInt64 | kExtraIndicesInt64;
-  const auto for_each_rare = [](auto& a, auto visit) {
-    visit(a.seq_starts), visit(a.draft_mask), visit(a.pass_tokens);
-    visit(a.rel_bias), visit(a.bias_extent), visit(a.alibi_slopes), visit(a.softcap);
-    visit(a.main_indptr), visit(a.extra_indptr);
-  };
-  bool rare = kEntry == Entry::kGeneral || args.flags & kRareFlags;
-  for_each_rare(args, [&](auto value) { rare |= static_cast<bool>(value); });
-  rare |= args.step_keys[0] <= args.max_keys + args.max_extra_keys + kTile;
-  if (rare) return body(args, EntryOf<Entry::kGeneral>{});
-  Args common = args;
-  for_each_rare(common, [](auto& value) { value = {}; });
-  if (kTakesGroups) __builtin_assume(common.role != kGrouped);  // its line has passes
-  common.flags &= ~kRareFlags;
-  common.step_keys[0] = INT_MAX;
-  body(common, EntryOf<kEntry>{});
-}
 
 constexpr int kLineWords = 32;
 
@@ -111,53 +79,43 @@ struct ParkInWarp {
   }
 };
 
-// Finds the walk's schedule, and is true if it has moved to its first split too. A kernel that
-// hurries does so in a shorter copy of this code, for calls with no prefixes, window or passes.
-template <bool kRuns, bool kHurries, bool kSparse>
-DEVICE bool set_out(const Args& args, Walk<kSparse>& walk) {
+template <bool kSparse>
+DEVICE Schedule<kSparse> find_schedule(const Args& args) {
   if constexpr (kSparse) {
     if (reads_lengths<kSparse>(args)) wait_for_predecessor();
-    walk.schedule = Schedule<kSparse>(args);
-    return false;
+    return Schedule<kSparse>(args);
   }
-  if (!kHurries || args.role != kUnshared || args.window || args.pass_tokens || args.seq_starts) {
-    open_inputs(args);
-    walk.schedule = Schedule<kSparse>(args, allotted_teams(args));
-    return false;
-  }
-  Args plain = args;
-  plain.role = kUnshared, plain.window = plain.pass_tokens = 0, plain.seq_starts = nullptr;
-  open_inputs(plain);
-  walk.schedule = Schedule<kSparse>(plain, Hurry{});
-  return walk.schedule.template next<kRuns>(plain, walk.request, walk.split);
+  open_inputs(args);
+  return Schedule<kSparse>(args, allotted_teams(args));
 }
 
-// Calls `work(schedule, request, split, rows)` for each split in which the block has rows.
+// Calls `work(args, schedule, request, split, rows)` for each split in which the block has rows.
 // A kernel that is short of registers passes `park`, which moves a Walk into shared memory.
 template <bool kSparse, bool kRuns = false, class Work, class Park = decltype(nullptr)>
-DEVICE void for_each_split(const Args& args, auto entry, Work work, Park park = nullptr) {
+DEVICE void for_each_split(const Args& given, Work work, Park park = nullptr) {
   // The successor starts no earlier, or calls would queue up on the SMs without end.
   const auto begin = [] {
     if (kSparse) wait_for_predecessor();
     let_successor_launch();
   };
+  const Args& args = in_form(given);
   Walk<kSparse> walk{RowTile(args)};
-  // Where registers allow, the walk sets out within the loop. All that the compiler moves out of
-  // the loop then comes before the wait for the inputs.
+  // Where registers allow, the schedule is found within the loop. All that the compiler moves out
+  // of the loop then comes before the wait for the inputs.
   constexpr bool kParks = !std::is_null_pointer_v<Park>;
-  constexpr bool kHurries = entry.value == Entry::kHurried;
-  bool has_split = kParks && set_out<kRuns, kHurries>(args, walk);
-  NO_UNROLL for (;; has_split = false) {
-    if (!kParks && !walk.schedule.is_found()) has_split = set_out<kRuns, kHurries>(args, walk);
-    if (!has_split && !walk.schedule.template next<kRuns>(args, walk.request, walk.split)) break;
+  if (kParks) walk.schedule = find_schedule<kSparse>(args);
+  NO_UNROLL for (;;) {
+    const Args& args = in_form(kParks ? read_anew(given) : given);
+    if (!kParks && !walk.schedule.is_found()) walk.schedule = find_schedule<kSparse>(args);
+    if (!walk.schedule.template next<kRuns>(args, walk.request, walk.split)) break;
     if (walk.rows.live_rows(args, walk.request) <= 0) continue;
     if constexpr (!kParks) {
       begin();
-      work(walk.schedule, walk.request, walk.split, walk.rows);
+      work(args, walk.schedule, walk.request, walk.split, walk.rows);
     } else {
       const Walk<kSparse>& parked = park(walk);
       begin();
-      work(parked.schedule, parked.request, parked.split, parked.rows);
+      work(in_form(read_anew(given)), parked.schedule, parked.request, parked.split, parked.rows);
       walk.rows = parked.rows;
       walk.schedule = parked.schedule;
     }

@@ -12,7 +12,7 @@ constexpr int kKeyDims = XSPLIT_DIMS;
 constexpr int kValueDims = 512;
 // A step is the keys that a block handles at once. Only a folding kernel's tile has several.
 constexpr int kStep = XSPLIT_STEP, kTileSteps = kTile / kStep;
-static_assert(kTileSteps == 1 || (kFolds && !kSparse));
+static_assert(kTileSteps == 1 || kFolds);
 
 // A token's record: kFp8Dims bytes, then for "v32" four multipliers, then the 16-bit dims.
 constexpr int kFp8Dims = kBareFp8 ? kKeyDims : kRecordOf<kFormat>.coded_dims;

@@ -4,11 +4,15 @@
 #include "cuda/ptx/streaming.cuh"
 #include "cuda/shared/latent_config.cuh"
 #include "cuda/shared/paging.cuh"
+#include "cuda/shared/tiles.cuh"
 
 DEVICE int steps_of(const Request& request, const Split& split) {
   if (kTileSteps == 1) return split.tiles();
-  return min(split.main_tiles * kTileSteps,
-             ceil_div(request.end, kStep) - split.first_tile * kTileSteps);
+  // The last tile ends with its keys.
+  const int left = split.extra_tiles ? ceil_div(request.extra, kStep) +
+                                           (split.main_tiles - split.first_extra_tile) * kTileSteps
+                                     : ceil_div(request.end, kStep) - split.first_tile * kTileSteps;
+  return min(split.tiles() * kTileSteps, left);
 }
 
 // The factor of an exponent byte. That of byte 0 is subnormal.
@@ -18,9 +22,11 @@ DEVICE float power_of_two(uint32_t exponent) {
 
 // A dense cache is read once. Its keys leave L2 first, so that partial results stay for the merge
 // and are never written to memory. Listed keys are often another row's too.
-template <int kBytes, Fetch kListed = Fetch::kDirect>
+template <int kBytes, bool kUnalignedCache, Fetch kListed = Fetch::kDirect>
 DEVICE void copy_key(uint32_t to, const char* from, bool present) {
-  if constexpr (kSparse) {
+  if constexpr (kUnalignedCache) {
+    copy_unaligned(to, from, kBytes, present);
+  } else if constexpr (kSparse) {
     copy_async<kBytes, kListed>(to, from, present);
   } else {
     copy_streaming<kBytes>(to, from, present);
@@ -43,7 +49,7 @@ class LatentKeys {
   DEVICE LatentKeys(const Args& args, const Request& request, const Split& split)
       : args_(args), request_(request), split_(split), table_(args, request, split) {}
 
-  DEVICE bool in_extra(int step) const { return kSparse && step >= split_.main_tiles; }
+  DEVICE bool in_extra(int step) const { return kSparse && step >= split_.main_tiles * kTileSteps; }
   DEVICE bool is_fnuz(int step) const {
     return in_extra(step) ? args_.flags & kExtraFnuz : args_.flags & kMainFnuz;
   }
@@ -54,8 +60,9 @@ class LatentKeys {
   }
 
   DEVICE int first_key(int step) const {
-    return kStep * (step + (in_extra(step) ? split_.first_extra_tile - split_.main_tiles
-                                           : split_.first_tile * kTileSteps));
+    return kStep *
+           (step + kTileSteps * (in_extra(step) ? split_.first_extra_tile - split_.main_tiles
+                                                : split_.first_tile));
   }
 
   // Starts reading the page id or the slot of key `i` of a step.
@@ -119,7 +126,7 @@ class LatentKeys {
   }
 
   DEVICE bool is_listed(int step, int i) const {
-    return step < split_.tiles() &&
+    return step < split_.tiles() * kTileSteps &&
            first_key(step) + i < (in_extra(step) ? request_.extra : request_.end);
   }
 

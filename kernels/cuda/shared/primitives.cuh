@@ -69,8 +69,13 @@ struct WideIndex {
   }
 };
 
+DEVICE bool queries_are_bfloat16(const Args& args) {
+  return kQueryType == QueryType::kEither ? args.flags & kQBfloat16
+                                          : kQueryType == QueryType::kBfloat16;
+}
+
 DEVICE float query_to_float(const Args& args, uint16_t bits) {
-  return args.flags & kQBfloat16 ? __uint_as_float(bits << 16) : float16_to_float(bits);
+  return queries_are_bfloat16(args) ? __uint_as_float(bits << 16) : float16_to_float(bits);
 }
 
 // From a tensor that is float32, or else has q's dtype.

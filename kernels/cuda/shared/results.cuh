@@ -64,7 +64,7 @@ class RowWriter {
                                 bool leads) {
     const FinalRow end(args, extras, lse2);
     if (leads && place.lse) store_global(place.lse, end.lse);
-    return {place.out, end.factor, args.flags & kQBfloat16 ? kToBfloat16 : kToFloat16};
+    return {place.out, end.factor, queries_are_bfloat16(args) ? kToBfloat16 : kToFloat16};
   }
 
   DEVICE static RowWriter partial(RowPlace place, float lse2, bool leads) {

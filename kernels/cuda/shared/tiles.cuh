@@ -135,7 +135,7 @@ struct QueryFit {
     uint32_t largest = max(magnitudes >> 16, magnitudes & 0xffff);
     largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
     largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
-    if (args.flags & kQBfloat16) shift = min(127 + 14 - static_cast<int>(largest >> 7), 100);
+    if (queries_are_bfloat16(args)) shift = min(127 + 14 - static_cast<int>(largest >> 7), 100);
   }
 
   DEVICE float factor() const { return __int_as_float((127 + shift) << 23); }
@@ -166,7 +166,7 @@ struct QueryTile {
 
   template <Element kType>
   DEVICE void rescale(const Args& args, QueryFit fit) {
-    if (!(args.flags & kQBfloat16)) return;
+    if (!queries_are_bfloat16(args)) return;
     const auto convert = [=](uint32_t& pair) {
       pair = pack<kType>(__uint_as_float(pair << 16) * fit.factor(),
                          __uint_as_float(pair & 0xffff0000) * fit.factor());

@@ -14,10 +14,9 @@ from .._spec.targets import DeviceFacts
 from .choices import Options
 from .groups import Sharing, grouped_passes
 from .kernels import split_kernels, target_of
-from .launch import Launch, launch_for
+from .launch import Launch, Launches
 from .layout import Pass, Route
 from .plan import Plan, check_fits, make_plan
-from .scalars import fixed_fields
 from .schedule import Extent, Queries, Split, dense_extent
 from .stored import Choices
 
@@ -113,8 +112,8 @@ def explain(
         check_fits(plan, problem)
     # Strides reach only the steps' scalars, so any aligned tensor can stand in.
     blank = torch.empty(1, 1, 1, shape.head_dim, dtype=shape.dtype, device=problem.device)
-    given = Operands(blank, blank)
-    launch = launch_for(plan, target, problem, given, blank, fixed_fields(problem, given))
+    given = Operands(blank, blank, prefixes=blank if sharing else None)
+    launch = Launches(plan, target, problem, given, blank).launch(problem, given)
     extents = [Extent(0, n, extra) if sparse else dense_extent(n, q_len, 0, window) for n in lens]
     requests = [Queries(range(i * q_len, (i + 1) * q_len), e) for i, e in enumerate(extents)]
     if sharing and sharing.groups and launch.layout.groups:

@@ -10,11 +10,12 @@ from math import gcd
 from .._problem.problem import Problem
 from .._spec.targets import Costs
 from .._spec.variants.variant import Folding, Variant
-from .kernels import Kernel, resident_teams, row_tiles
-from .rules import Positional, Schedule, SplitConfig, ceil_div
-from .schedule import most_tiles
+from .kernels import Kernel
+from .layout import Route
+from .rules import Positional, SplitConfig, ceil_div
+from .scratch import most_spread_tiles
 
-_SPREAD_BYTES = 48 << 20  # of scratch, for the results of spread tiles
+_LATE_START = 0.5  # of a share
 _STRIDES_TRIED = 8
 _FINISHED_ROWS = 6  # that an SM finishes in the time that a finisher takes to launch
 
@@ -25,35 +26,40 @@ def prefer_folding(kernels: Sequence[Kernel]) -> tuple[Kernel, ...]:
     return tuple(folding.get(kernel.rows, kernel) for kernel in kernels if not kernel.folds)
 
 
-def most_spread_tiles(kernel: Kernel) -> int:
-    """How many tiles' results fit in scratch, of all row tiles together."""
-    return _SPREAD_BYTES // kernel.spread_bytes
+def spread_room(route: Route, batch: int) -> tuple[int, int]:
+    """The places that spread tiles can have, gaps included, and the bytes that each takes."""
+    kernel = route.kernel
+    return route.spread_limit + kernel.gap * batch, route.row_tiles * kernel.spread_bytes
 
 
-def spread_limit(problem: Problem, kernel: Kernel, schedule: Schedule, costs: Costs) -> int:
-    """Spreading pays while it saves the block with the longest split more than it costs."""
-    if not kernel.folds:
-        return 0
+def spread_limit(problem: Problem, route: Route, tiles: int, costs: Costs) -> int:
+    """Spreading pays while it saves the block with the longest split more than it costs.
+
+    `route` has the resident teams, and a request has up to `tiles`.
+    """
+    kernel, schedule, teams, batch = route.kernel, route.schedule, route.teams, problem.batch
     assert isinstance(schedule, SplitConfig | Positional)
-    teams = resident_teams(kernel, problem.shape, problem.max_q_len)
     lists = (problem.max_keys, problem.max_extra_keys)
     first_split = sum(ceil_div(min(keys, schedule.chunk_tokens), kernel.tile) for keys in lists)
     # A finisher takes the requests in turn, with more blocks for each the taller the kernel is.
-    turns = problem.batch / teams * kernel.rows / _FINISHED_ROWS
+    turns = batch / teams * kernel.rows / _FINISHED_ROWS
     finishing = (1 + turns) * costs.finisher_keys / kernel.tile
+    # Among mixed lengths the longest split may begin late in its share.
+    cost = kernel.spread_cost - (0 if problem.lengths_known else _LATE_START)
 
     def loses(line: int) -> bool:
         # A wide table does not make longer splits likely, but a long line does.
-        longest = max(first_split, line / (problem.batch * schedule.max_chunks))
-        if not problem.lengths_known:
-            longest += line / teams / 2  # among mixed lengths it may begin late in its share
-        return longest < ceil_div(line, teams) + kernel.spread_cost * line / teams + finishing
+        longest = max(first_split, line / (batch * schedule.max_chunks)) * (1 - kernel.finish_cost)
+        return longest < -(-line // teams) + cost * line / teams + finishing
 
-    addressable = problem.batch * most_tiles(problem, kernel.tile)
-    room = most_spread_tiles(kernel) // row_tiles(kernel, problem.shape, problem.max_q_len)
-    room -= kernel.gap * problem.batch
+    addressable = batch * tiles
+    room = most_spread_tiles(kernel) // route.row_tiles - kernel.gap * batch
+    if tiles == 1:
+        return 0
+    if problem.lengths_known:
+        return addressable if addressable <= room and not loses(addressable) else 0
     limit = bisect_left(range(1, min(addressable, room) + 1), True, key=loses)
-    return limit if limit >= (addressable if problem.lengths_known else problem.batch) else 0
+    return limit if limit >= batch else 0
 
 
 def finisher_grid(

@@ -8,6 +8,7 @@ from typing import Self
 from .._errors import BackendError
 from .._problem.shapes import Shape, group_size, kernel_key
 from .._spec.formats import HALF_DTYPES
+from .._spec.forms import Form
 from .._spec.operators import FEATURES
 from .._spec.targets import CPU, TARGETS, DeviceFacts, Target, target_for
 from .._spec.variants import triton, variants
@@ -39,7 +40,8 @@ class Kernel:
     gap: int = 0
     blocks_per_sm: int = 1
     spread_bytes: int = 0
-    spread_cost: float = field(default=0, compare=False)  # it changes no result
+    spread_cost: float = field(default=0, compare=False)  # these two change no result
+    finish_cost: float = field(default=0, compare=False)
     pace: Pace | None = None
     least_rows: int = 0
     runs_ahead: bool = False
@@ -57,6 +59,7 @@ class Kernel:
             blocks_per_sm=variant.blocks_per_sm,
             spread_bytes=variant.spread_bytes,
             spread_cost=variant.folding.spread_cost if variant.folding else 0,
+            finish_cost=variant.folding.finish_cost if variant.folding else 0,
             pace=variant.pace,
             least_rows=variant.least_rows or variant.rows // 2 + 1,
             runs_ahead=variant.runs_ahead,
@@ -91,7 +94,8 @@ def split_variants(backend: str, target: Target, shape: Shape) -> Sequence[Varia
         if not (compiled := triton.split_variants(target, key)):
             raise BackendError(f"it has no kernel for a {key.cache} cache")
         return compiled
-    serving = [v for v in native_variants(target).values() if key in v.serves]
+    own = native_variants(target).values()
+    serving = [v for v in own if key in v.serves and v.form is Form.GENERAL]
     if not serving:
         raise BackendError(
             f"{target.wheel} has no {key.operator} kernel for {key.dtype} queries on a "

@@ -5,162 +5,141 @@ to merge, so few keys end sooner on several short ones. It applies to kernels th
 """
 
 from collections.abc import Sequence
-from math import inf, sqrt
-from typing import NamedTuple, Self
+from math import ceil, inf
 
 from .._problem.problem import Problem
-from .._problem.shapes import group_size
+from .._problem.shapes import Shape, group_size
 from .._spec.cache_formats import FLOAT32, FORMATS
-from .._spec.targets import Costs
-from .._spec.variants.variant import Pace
-from .grid import Assignment, even_teams, team_tokens
-from .kernels import Kernel, resident_teams, row_tiles
-from .latent_rules import TALL_ROWS
+from .kernels import Kernel
+from .layout import Route
 from .merge import MOST_SPLITS_AT_ONCE
 from .rules import UNSPLIT, Balanced, ceil_div
 from .schedule import most_tiles
+from .teams import even_teams
 
-# Fitted with the paces, on an H200.
+# Fitted with the paces, on an H200 and an H100.
 _BYTES_PER_US = 3.9e6
-_TALL_BLOCK_BYTES_PER_US = 35e3  # that one gets from memory while many others read
 _WRITE_US = 0.037  # for a block to write one row
 _WRITTEN_ROWS_PER_US = 1560  # of partial results, where all blocks end together
 _MERGE_US = 2.6
 # For each row of a partial result. A merge finds those of evenly cut requests sooner.
-_MERGE_ROW_US, _EVEN_MERGE_ROW_US = 0.00075, 0.0005
-_PASSES_US = 2.0  # that a schedule which cuts queries takes longer, with its merge
+_MERGE_ROW_US, _EVEN_MERGE_ROW_US = 0.0008, 0.00055
+_PASSES_US = 2.2  # that a schedule which cuts queries takes longer
 _SHARED_SM_PACE = 0.8  # of each block's time, where several take turns on an SM
-_UNEVEN_FILL = 3  # a batch of mixed lengths has about one in this many of its table's tiles
-_MOST_UNSPLIT_LOSS = 1.5  # that one request which fills the table may cause among short ones
+# Where lengths are unknown: the share of its table that a request fills, and that the longest does.
+_FILL, _LONGEST_FILL = 0.66, 0.75
+# One request among short ones should not hold up the call for much longer than they do. It may have
+# this many keys, and half as many again for each block that an SM takes.
+_UNSPLIT_KEYS = 384
+# The share of the teams to keep so that equal requests are cut alike, and where that gains less.
+_EVEN_FIT, _LONE_FIT = 0.72, 0.85
 
 
-class _Work(NamedTuple):
-    """A call, as one kernel would take it."""
-
-    kernel: Kernel
-    pace: Pace
-    passes: int
-    row_tiles: int
-    rows: int  # that a block holds
-    tiles: int  # of the longest request
-    tile_bytes: int
-
-    @classmethod
-    def of(cls, problem: Problem, kernel: Kernel, pace: Pace, held: int) -> Self:
-        """A team holds `held` query tokens."""
-        shape = problem.shape
-        passes = max(problem.batch, ceil_div(problem.tokens, held))
-        across = row_tiles(kernel, shape, held)
-        rows, tiles = ceil_div(group_size(shape) * held, across), most_tiles(problem, kernel.tile)
-        return cls(kernel, pace, passes, across, rows, tiles, kernel.tile * shape.key_bytes)
-
-    def least_us(self, line: int) -> float:
-        """A bound below `us`, with any teams: all SMs are equally busy, and nothing else costs."""
-        kernel, pace = self.kernel, self.pace
-        turns = kernel.blocks_per_sm * _SHARED_SM_PACE if kernel.blocks_per_sm > 1 else 1
-        return pace.start_us + turns * pace.tile_us * line * self.row_tiles / kernel.blocks
-
-    def us(self, teams: int, line: int) -> float:
-        """With `line` tiles in all. No `teams` means one for each request, and no merge."""
-        kernel, (start_us, tile_us, restart_us), passes, across, rows, tiles, tile_bytes = self
-        per_sm, write, merge = kernel.blocks_per_sm, _WRITE_US * rows, 0.0
-        on_sm = ceil_div((teams or passes) * across * per_sm, kernel.blocks)
-        if 2 * teams * across * per_sm > kernel.blocks:
-            on_sm = per_sm  # blocks that launch behind a merge go wherever they fit
-        turns = on_sm // per_sm * per_sm * _SHARED_SM_PACE + on_sm % per_sm if per_sm > 1 else on_sm
-        bytes_per_us = _BYTES_PER_US
-        if teams:
-            if across == 1 and kernel.rows == TALL_ROWS:
-                bytes_per_us = min(bytes_per_us, teams * _TALL_BLOCK_BYTES_PER_US)
-            share = ceil_div(line, teams)
-            restarts, row_us, crowding = (passes - 1) // teams, 0.0, 0.0
-            if line != passes * tiles:
-                # The gaps stand for the restarts.
-                share, restarts = ceil_div(line + kernel.gap * passes, teams), 0
-                cuts = min(teams, line // share)
-                row_us = _MERGE_ROW_US * (cuts + min(cuts, passes))
-            elif tiles > 1 and teams % passes and passes % teams:
-                restarts += 1  # shares begin within requests
-                row_us = _MERGE_ROW_US * (teams + min(teams, passes))
-            elif teams > passes:
-                row_us = _EVEN_MERGE_ROW_US * teams
-                crowding = max(0, teams * across * rows / _WRITTEN_ROWS_PER_US - write)
-            busy = share * tile_us + restarts * (restart_us + write)
-            busy = turns * (busy + write)
-            merge = _MERGE_US + row_us * across * rows + crowding
-        else:
-            mean = turns * (line / passes * tile_us + write) + (on_sm - 1) // per_sm * restart_us
-            busy = max(mean, tiles * tile_us + write)
-        return start_us + max(busy, line * tile_bytes / bytes_per_us + write) + merge
-
-
-class _Teams(NamedTuple):
-    """How many share the line, where its requests are equal and where they are not."""
-
-    even: int = 0
-    uneven: int = 0
-
-
-def _team_counts(
-    work: _Work, resident: int, known: bool, adapts: bool, costs: Costs
-) -> list[_Teams]:
-    """Fewer teams than the GPU holds leave less to merge, and may begin where equal requests do."""
-    passes = work.passes
-    most = min(resident, passes * work.tiles, passes * MOST_SPLITS_AT_ONCE)
-    each = most // passes
-    half = even_teams(max(1, each // 2 * passes), passes, costs)
-    counts = {_Teams(half, most // 2), _Teams(most * known, most)}
-    counts |= {_Teams(even_teams(most, passes, costs), most), _Teams(each * passes, most)}
-    split = sorted(
-        {_Teams(even, uneven if adapts else even) for even, uneven in counts if even > 1}
-    )
-    one_long = work.tiles + passes - 1
-    if split and not known and work.us(0, one_long) > _MOST_UNSPLIT_LOSS * work.us(most, one_long):
-        return split
-    return [_Teams(), *split]
-
-
-def _assignment(work: _Work, teams: _Teams, q_lens: range, known: bool, adapts: bool) -> Assignment:
-    """Requests may be shorter than their table, and a split must still repay its partial result."""
-    kernel, partial_tiles = work.kernel, _WRITE_US * work.rows / work.pace.tile_us
-    if not teams.even:
-        return Assignment(kernel, UNSPLIT, q_lens)
-    schedule = Balanced(kernel.tile * (1 if known or partial_tiles <= 1 else 2))
-    slack = int(2 * partial_tiles) if adapts else 0  # the merge reads what is written
-    return Assignment(kernel, schedule, q_lens, teams.uneven, teams.even, slack)
-
-
-def fastest(
-    problem: Problem, kernels: Sequence[Kernel], assigned: Assignment, costs: Costs
-) -> Assignment:
-    """Where lengths are unknown, it must suit both a full table and one of mixed lengths."""
-    if not (assigned.kernel.pace and isinstance(assigned.schedule, Balanced)):
-        return assigned
-    shape, q_len, known = problem.shape, assigned.q_lens[-1], problem.lengths_known
+def contenders(shape: Shape, kernels: Sequence[Kernel], usual: Kernel, q_len: int) -> list[Kernel]:
+    """Tallest first. `usual` is the kernel for `q_len` where there are many keys."""
     holding = (kernel.rows for kernel in kernels if kernel.rows >= group_size(shape) * q_len)
-    tallest = max(assigned.kernel.rows, next(holding, kernels[-1].rows))
+    tallest = next(holding, kernels[-1].rows)
     if (scales := FORMATS[shape.cache].scales) and scales.element is FLOAT32:
         # The tall kernel rounds such values to bfloat16, which fewer rows need not pay for.
-        tallest = assigned.kernel.rows
-    best, least_us = None, inf
-    for kernel in reversed(kernels):
-        if not kernel.pace or kernel.rows > tallest:
-            continue
-        held = team_tokens(problem, kernel, q_len)
-        work = _Work.of(problem, kernel, kernel.pace, held)
-        full = work.passes * work.tiles
-        mixed = full if known else work.tiles + (full - work.tiles) // _UNEVEN_FILL
-        if work.least_us(full) * work.least_us(mixed) > least_us**2:
-            continue
-        adapts = not known and held == q_len and work.passes > 1
-        for teams in _team_counts(work, resident_teams(kernel, shape, held), known, adapts, costs):
-            us = work.us(teams.even, full)
-            if mixed < full:
-                us = sqrt(us * work.us(teams.uneven, mixed))
-            if held < q_len:
-                us += _PASSES_US
-            if us < least_us:
-                best, least_us = (work, teams, adapts), us
-    assert best
-    work, teams, adapts = best
-    return _assignment(work, teams, assigned.q_lens, known, adapts)
+        tallest = usual.rows
+    return [kernel for kernel in reversed(kernels) if kernel.pace and kernel.rows <= tallest]
+
+
+class Timer:
+    """The times of one route, whose `teams` are those that the device holds."""
+
+    def __init__(self, shape: Shape, route: Route) -> None:
+        kernel = route.kernel
+        assert kernel.pace
+        start_us, self._tile_us, restart_us = kernel.pace
+        self.route, self._held = route, route.team_tokens
+        self._rows = group_size(shape) * self._held  # of a team
+        self._write_us = _WRITE_US * ceil_div(self._rows, route.row_tiles)
+        self._start_us = start_us + self._write_us + _PASSES_US * bool(route.pass_tokens)
+        self._restart_us = restart_us + self._write_us
+        self._memory_us = kernel.tile * shape.key_bytes / _BYTES_PER_US  # of a tile
+        self._sms = kernel.blocks // kernel.blocks_per_sm
+        self._crowded = kernel.blocks_per_sm * _SHARED_SM_PACE if kernel.blocks_per_sm > 1 else 1
+        # Requests may be shorter than their table, and a split must still repay its partial result.
+        self._guarded = Balanced(kernel.tile * (1 if self._write_us <= self._tile_us else 2))
+        self._finest = Balanced(kernel.tile)
+
+    def fastest(self, problem: Problem, to_beat: float) -> tuple[float, Route] | None:
+        """Its time and its route, unless that takes at least `to_beat`."""
+        route, tile_us, known = self.route, self._tile_us, problem.lengths_known
+        kernel, across = route.kernel, route.row_tiles
+        passes = max(problem.batch, -(-problem.tokens // self._held))
+        tiles = most_tiles(problem, kernel.tile)
+        line = passes * tiles * (1 if known else _FILL)
+        least_us = max(self._memory_us, self._crowded * tile_us * across / kernel.blocks) * line
+        if self._start_us + least_us >= to_beat:
+            return None
+
+        us, chosen = self._whole_us(passes, line, tiles, least_us, known), 0
+        most = min(route.teams, passes * min(tiles, MOST_SPLITS_AT_ONCE))
+        aligned = most // passes * passes if passes > 1 else even_teams(most, 1, _LONE_FIT)
+        if known:
+            half = even_teams(max(1, most // passes // 2 * passes), passes, _LONE_FIT)
+            for teams in {half, aligned, most} - {0, 1}:
+                if (own := self._split_us(teams, passes, line, least_us, True)) < us:
+                    us, chosen = own, teams
+        elif most > 1:
+            most = most if passes > 1 else aligned
+            if (own := self._split_us(min(most, ceil(line)), passes, line, least_us, False)) < us:
+                us, chosen = own, most
+        if self._start_us + us >= to_beat:
+            return None
+        return self._start_us + us, self._route(passes, chosen, known)
+
+    def _whole_us(
+        self, passes: int, line: float, tiles: int, least_us: float, known: bool
+    ) -> float:
+        per_sm, longest_us = self.route.kernel.blocks_per_sm, tiles * self._tile_us
+        waves, spare = divmod(-(-passes * self.route.row_tiles // self._sms), per_sm)
+        restarts_us = (waves - (not spare)) * self._restart_us
+        if not known:
+            most_keys = _UNSPLIT_KEYS * (1 + (waves * per_sm + spare) / 2)
+            if tiles * self.route.kernel.tile > most_keys and self.route.teams > 1:
+                return inf
+            longest_us *= _LONGEST_FILL
+        busy = (waves * self._crowded + spare) * line / passes * self._tile_us + restarts_us
+        return max(busy, longest_us, least_us)
+
+    def _split_us(
+        self, teams: int, passes: int, line: float, least_us: float, equal: bool
+    ) -> float:
+        restarts, crowding, rows = (passes - 1) // teams, 0.0, self._rows
+        if passes > 1 and (not equal or (teams % passes and passes % teams)):
+            restarts += 1  # shares begin within requests
+            merge = _MERGE_ROW_US * (teams + min(teams, passes)) * rows
+        else:
+            merge = _EVEN_MERGE_ROW_US * teams * rows
+            crowding = max(0, teams * rows / _WRITTEN_ROWS_PER_US - self._write_us)
+        busy = ceil(line / teams) * self._tile_us + restarts * self._restart_us
+        if 2 * teams * self.route.row_tiles > self._sms:
+            # Blocks that launch behind a merge go wherever they fit.
+            busy = (busy + self._write_us) * self._crowded - self._write_us
+        return max(busy, least_us) + _MERGE_US + merge + crowding
+
+    def _route(self, passes: int, teams: int, known: bool) -> Route:
+        route = self.route
+        if not teams:
+            return route.sized(UNSPLIT, route.teams, 1)
+        if known:
+            return route.sized(self._finest, teams, teams)
+        if passes == 1 or route.pass_tokens:
+            return route.sized(self._guarded, teams, teams)
+        cut_us = 2 * self._write_us  # the merge reads what is written
+        if 2 * passes > route.teams:
+            # Shares then begin within requests, and each team leaves two partial results.
+            cut_us = self._restart_us + 2 * _MERGE_ROW_US * teams * self._rows
+        even = even_teams(teams, passes, _EVEN_FIT)
+        return route.sized(self._guarded, teams, teams, 0, even, 1 + int(cut_us / self._tile_us))
+
+
+def fastest(timers: Sequence[Timer], problem: Problem) -> Route:
+    least_us, best = inf, timers[0].route
+    for timer in timers:
+        if found := timer.fastest(problem, least_us):
+            least_us, best = found
+    return best

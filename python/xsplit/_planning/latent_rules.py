@@ -1,29 +1,25 @@
-"""The rules of the native latent kernels: their fixed chunks, short blocks and merge."""
+"""The rules of the native latent kernels: their fixed chunks and short blocks."""
 
 from math import ceil
 
 from .._problem.shapes import Shape, SparseShape
-from .._spec.targets import Target
-from .._spec.variants.cuda.latent import LATENT_MERGE
-from .._spec.variants.variant import Variant
-from .kernels import Kernel, native_variants, row_tiles
+from .kernels import Kernel
 from .layout import Route
-from .rules import ceil_div
 
 TALL_ROWS = 64
-_LISTED_KEYS_OF_A_ROW = 32  # in a chunk; they take about ten times the bytes of its partial result
+_LEAST_CHUNK, _MOST_CHUNK, _KEYS_OF_A_ROW = 512, 2048, 16
 # A lone request then takes under twice the time that all the teams would. More chunks would make a
 # large batch run in more rounds.
 _LONE_SHARE = 0.6
-_MERGE_PARTS = 4  # into which latent_merge/kernel.cu divides a token with many splits
 
 
 def latent_chunk(shape: Shape, kernel: Kernel, q_len: int) -> int:
     """Each chunk costs a restart and a partial result, but a small batch waits for its longest."""
-    if isinstance(shape, SparseShape):
-        return _LISTED_KEYS_OF_A_ROW * kernel.rows
-    # Fewer teams need fewer chunks to be busy, and the short kernels spread at less cost.
-    return 1024 if kernel.rows == TALL_ROWS and row_tiles(kernel, shape, q_len) == 1 else 2048
+    if kernel.rows < TALL_ROWS:
+        return _LEAST_CHUNK if isinstance(shape, SparseShape) else _MOST_CHUNK
+    # Fewer rows leave less to merge, and have more teams to keep busy.
+    keys = _KEYS_OF_A_ROW * shape.q_heads * q_len
+    return min(_MOST_CHUNK, max(_LEAST_CHUNK, 1 << (keys - 1).bit_length()))
 
 
 def lone_chunks(teams: int) -> int:
@@ -40,15 +36,3 @@ def halving_pays(route: Route) -> bool:
     # Behind a merge, blocks go wherever they fit, and share SMs once they could fill half of them.
     apart = sms // 2 if route.splits > 1 else sms
     return 2 * blocks <= apart or (blocks > apart and 2 * blocks <= kernel.blocks)
-
-
-def latent_merge(
-    shape: Shape, tokens: int, target: Target, sm_count: int
-) -> tuple[Variant, tuple[int, int]] | None:
-    """It stands in for a merge of one way whose blocks the device does not hold at once."""
-    variant = native_variants(target).get(LATENT_MERGE)
-    if not variant or shape.operator == "decode":
-        return None
-    across = ceil_div(shape.q_heads, variant.rows)
-    resident = max(1, variant.blocks_per_sm * sm_count // across)
-    return variant, (across, min(_MERGE_PARTS * tokens, resident))

@@ -1,21 +1,22 @@
 """A launch: all that one call submits to the GPU, as plain data."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import Tensor
 
 from .._problem.problem import Operands, Problem
 from .._spec import abi
+from .._spec.forms import Form
 from .._spec.targets import Target
 from .._spec.variants import triton
 from .._spec.variants.variant import Variant
 from .folding import finisher_grid
+from .forms import form_for, is_rare
 from .kernels import native_variants, split_variants
-from .layout import Layout
-from .merge import native_merge, triton_merge
+from .layout import Layout, Route
+from .merge import NativeMerges, triton_merge
 from .plan import Plan, layout_for
-from .scalars import Fields, call_fields, grouped_fields, step_fields
+from .scalars import fixed_fields, grouped_fields, operand_fields, row_fields, step_fields
 from .scratch import Scratch
 
 
@@ -33,79 +34,88 @@ class Step(NamedTuple):
 
 class Launch(NamedTuple):
     steps: tuple[Step, ...]  # in the order of the stream
-    scratch: Scratch
     layout: Layout
 
-
-def _adapted(variant: Variant, operands: Operands, fields: abi.Scalars) -> Variant:
-    """Triton compiles in what a call needs and most do not."""
-    flags = {name for bit, name in enumerate(abi.FLAGS) if fields["flags"] >> bit & 1}  # type: ignore[operator]
-    return triton.adapted(
-        variant,
-        unaligned="unaligned" in flags,
-        fnuz="main_fnuz" in flags or "extra_fnuz" in flags,
-        biased=operands.rel_bias is not None or operands.alibi_slopes is not None,
-        tree=operands.draft_mask is not None,
-        grouped=fields["role"] == abi.Role.GROUPED,
-    )
+    @property
+    def scratch(self) -> Scratch:
+        return self.layout.scratch
 
 
-def _split_variant(plan: Plan, target: Target, name: str) -> Variant:
-    if plan.backend == target.backend:
-        return native_variants(target)[name]
-    return next(v for v in split_variants(plan.backend, target, plan.shape) if v.name == name)
+class Launches:
+    """Those of the calls that differ from one only in their data and in the sizes of their batch.
 
-
-def _merge(
-    plan: Plan, target: Target, problem: Problem, layout: Layout, tokens: range
-) -> tuple[Variant, tuple[int, int]]:
-    ways, sm_count = layout.merge_ways, plan.device.sm_count
-    if plan.backend == "triton":
-        return triton_merge(problem, plan.schedule, layout.tallest.teams, ways, target, sm_count)
-    return native_merge(problem.shape, len(tokens), ways, target, sm_count, bool(layout.groups))
-
-
-def _steps(
-    plan: Plan, target: Target, problem: Problem, layout: Layout, operands: Operands, fields: Fields
-) -> Iterator[Step]:
-    """Any groups. Then in each round, every route's split kernel and finisher, and the merge."""
-    if plan.backend == "torch":
-        split = _split_variant(plan, target, layout.tallest.kernel.name)
-        yield Step(split, layout.grid(layout.tallest), b"")
-        return
-    if groups := layout.groups:
-        own_fields = {**fields, **grouped_fields(problem, layout, groups)}
-        split = _split_variant(plan, target, groups.route.kernel.name)
-        if plan.backend == "triton":
-            split = _adapted(split, operands, own_fields)
-        yield Step(split, layout.grid(groups.route), abi.pack_scalars(own_fields))
-    for tokens in layout.rounds:
-        for route in layout.routes:
-            fields.update(step_fields(problem, layout, route, tokens))
-            scalars = abi.pack_scalars(fields)
-            split = _split_variant(plan, target, route.kernel.name)
-            if plan.backend == "triton":
-                split = _adapted(split, operands, fields)
-            yield Step(split, layout.grid(route), scalars)
-            if split.folding and route.spread_limit:
-                finisher = native_variants(target)[split.folding.finisher]
-                own = problem.having(max_q_len=route.team_tokens)
-                sm_count = plan.device.sm_count
-                grid = finisher_grid(own, split.folding, finisher, layout.split_limit, sm_count)
-                yield Step(finisher, grid, scalars)
-        if layout.merges:
-            yield Step(*_merge(plan, target, problem, layout, tokens), scalars)
-
-
-def launch_for(
-    plan: Plan, target: Target, problem: Problem, operands: Operands, out: Tensor, fixed: Fields
-) -> Launch:
-    """It serves all calls whose tensors have these shapes, strides, dtypes and alignment.
-
-    `fixed` comes from `fixed_fields`.
+    q and out must keep their strides.
     """
-    layout = layout_for(plan, problem)
-    fields = fixed | call_fields(problem, layout, operands, out)
-    return Launch(
-        tuple(_steps(plan, target, problem, layout, operands, fields)), layout.scratch, layout
-    )
+
+    def __init__(
+        self, plan: Plan, target: Target, problem: Problem, operands: Operands, out: Tensor
+    ) -> None:
+        self._plan, self._target = plan, target
+        fixed = fixed_fields(problem, operands) | row_fields(operands.q, out)
+        self._pack, self._flags = abi.ScalarPacker(fixed).pack, fixed["flags"]
+        self._is_rare = is_rare(problem, self._flags)
+        self._native = native_variants(target)
+        self._merges = NativeMerges(plan.shape, target, plan.device.sm_count)
+        self._splits = {v.name: v for v in split_variants(plan.backend, target, plan.shape)}
+
+    def launch(self, problem: Problem, operands: Operands) -> Launch:
+        """Any groups. Then in each round, each route's split kernel and finisher, and the merge."""
+        layout, steps = layout_for(self._plan, problem), []
+        if self._plan.backend == "torch":
+            split = self._splits[layout.tallest.kernel.name]
+            return Launch((Step(split, layout.grid(layout.tallest), b""),), layout)
+        shared = operand_fields(operands)
+        if groups := layout.groups:
+            split = self._split(problem, layout, groups.route, operands)
+            scalars = self._pack(grouped_fields(problem, layout, groups), shared)
+            steps.append(Step(split, layout.grid(groups.route), scalars))
+        for tokens in layout.rounds:
+            for route in layout.routes:
+                split = self._split(problem, layout, route, operands)
+                scalars = self._pack(step_fields(problem, layout, route, tokens), shared)
+                steps.append(Step(split, layout.grid(route), scalars))
+                if route.spread_limit:
+                    steps.append(Step(*self._finisher(problem, layout, route, split), scalars))
+            if layout.merges:
+                steps.append(Step(*self._merge(problem, layout, len(tokens)), scalars))
+        return Launch(tuple(steps), layout)
+
+    def _split(self, problem: Problem, layout: Layout, route: Route, operands: Operands) -> Variant:
+        variant = self._splits[route.kernel.name]
+        if variant.backend == "triton":
+            grouped = layout.groups is not None and route is layout.groups.route
+            return self._adapted(variant, operands, grouped)
+        if self._is_rare:
+            return variant
+        return self._in_form(variant, form_for(problem, layout, route, self._flags))
+
+    def _in_form(self, variant: Variant, form: Form) -> Variant:
+        return self._native.get(variant.name_in(form), variant)
+
+    def _adapted(self, variant: Variant, operands: Operands, grouped: bool) -> Variant:
+        """Triton compiles in what a call needs and most do not."""
+        return triton.adapted(
+            variant,
+            unaligned=bool(self._flags & abi.flag_bits("unaligned")),
+            fnuz=bool(self._flags & abi.flag_bits("main_fnuz", "extra_fnuz")),
+            biased=operands.rel_bias is not None or operands.alibi_slopes is not None,
+            tree=operands.draft_mask is not None,
+            grouped=grouped,
+        )
+
+    def _finisher(
+        self, problem: Problem, layout: Layout, route: Route, split: Variant
+    ) -> tuple[Variant, tuple[int, int]]:
+        assert split.folding
+        finisher = self._in_form(self._native[split.folding.finisher], split.form)
+        own, sm_count = problem.having(max_q_len=route.team_tokens), self._plan.device.sm_count
+        return finisher, finisher_grid(own, split.folding, finisher, layout.split_limit, sm_count)
+
+    def _merge(
+        self, problem: Problem, layout: Layout, tokens: int
+    ) -> tuple[Variant, tuple[int, int]]:
+        plan, ways = self._plan, layout.merge_ways
+        if plan.backend == "triton":
+            teams, sm_count = layout.tallest.teams, plan.device.sm_count
+            return triton_merge(problem, plan.schedule, teams, ways, self._target, sm_count)
+        return self._merges.choose(tokens, ways, layout.groups is not None)

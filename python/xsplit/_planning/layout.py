@@ -30,6 +30,11 @@ class Route(NamedTuple):
         """The most query tokens that a team holds at once."""
         return self.pass_tokens or self.q_lens[-1]
 
+    def sized(self, schedule: Schedule, teams: int, *rest: int) -> "Route":
+        """With `rest` for the fields from `splits` on. `_replace` takes four times as long."""
+        kernel, _, q_lens, row_tiles, _, pass_tokens, *_ = self
+        return Route(kernel, schedule, q_lens, row_tiles, teams, pass_tokens, *rest)
+
 
 class Pass(NamedTuple):
     """Some queries of one request, as a route schedules them."""
@@ -58,16 +63,13 @@ class Layout(NamedTuple):
     routes: tuple[Route, ...]  # for the fewest queries first
     kv_heads: int
     rounds: tuple[range, ...]
+    split_limit: int = 1  # the most `splits` of its routes
     scratch: Scratch = Scratch()
     merges: bool = False
     token_slots: int = 0
     split_slots: int = 0
     merge_ways: int = 1  # threads that share one column's splits; it fixes the order of the sum
     groups: Groups | None = None  # where the device finds any, `routes` take the private parts
-
-    @property
-    def split_limit(self) -> int:
-        return max([route.splits for route in self.routes])
 
     @property
     def tallest(self) -> Route:

@@ -22,14 +22,16 @@ from .._problem.shapes import Shape
 from .._spec.targets import Costs, DeviceFacts
 from . import stored
 from .choices import BACKENDS, chunk_rule
-from .grid import Assignment, lay_out
+from .grid import Assignment, Grids, Layer
 from .groups import with_groups
 from .kernels import Kernel, choose_kernel, resident_teams, row_tiles, split_kernels, target_of
-from .latent_grid import fastest
 from .layout import Layout
 from .policies import POLICIES, Band, bands_for, kernels_for, schedule_for
 from .rules import ChunkRule, Schedule
 from .scratch import scratch_bound
+from .teams import has_even_queries
+
+_MOST_GRIDS = 256
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,10 @@ class Plan:
     @cached_property
     def _costs(self) -> Costs:
         return target_of(self.device).costs
+
+    @cached_property
+    def _known_grids(self) -> dict[tuple[int, bool, bool], Grids]:
+        return {}
 
     @property
     def kernel(self) -> str:
@@ -200,9 +206,7 @@ def check_options(plan: Any, policy: Any, num_splits: Any, backend: Any) -> None
             raise ArgumentError(f"{name}={asked!r} contradicts the plan, which has {planned!r}")
 
 
-def check_fits(plan: Plan, problem: Problem) -> None:
-    if problem.shape != plan.shape:
-        raise ArgumentError(f"plan is for {plan.shape}, but this call has {problem.shape}")
+def check_capacity(plan: Plan, problem: Problem) -> None:
     if problem.tokens > plan.max_rows:
         raise CapacityError(
             f"this call has {problem.tokens} query rows, but the plan has max_rows="
@@ -214,6 +218,12 @@ def check_fits(plan: Plan, problem: Problem) -> None:
             f"this call can address {keys} tokens a request, but the plan has max_seq_len="
             f"{plan.max_seq_len}; plan with max_seq_len={keys} or more, or without one"
         )
+
+
+def check_fits(plan: Plan, problem: Problem) -> None:
+    if problem.shape != plan.shape:
+        raise ArgumentError(f"plan is for {plan.shape}, but this call has {problem.shape}")
+    check_capacity(plan, problem)
     if "prefixes" in problem.features and plan.policy != "tuned":
         raise ArgumentError(
             f"prefixes lets the batch change a request's bits, which policy {plan.policy!r} "
@@ -235,19 +245,24 @@ def on_bands(plan: Plan, bands: list[Band]) -> Plan:
     return made
 
 
-def _assignments(plan: Plan, problem: Problem) -> list[Assignment]:
+def _grids(plan: Plan, problem: Problem, even_queries: bool) -> Grids:
     assignments, end = [], problem.max_q_len + 1
     for first, kernels, schedule in reversed(bands_of(plan, problem)):
         kernel = choose_kernel(kernels, plan.shape, end - 1)
         assignments.append(Assignment(kernel, schedule, range(first, end)))
         end = first
-    return assignments[::-1]
+    layer = Layer(plan.shape, plan.kernels, plan.schedule, plan._costs, plan.backend)
+    return Grids(layer, assignments[::-1], even_queries)
 
 
 def layout_for(plan: Plan, problem: Problem) -> Layout:
-    costs = plan._costs
-    assignments = [fastest(problem, plan.kernels, a, costs) for a in _assignments(plan, problem)]
-    layout = lay_out(problem, plan.kernels, assignments, plan.schedule, costs, plan.backend)
+    known, even_queries = plan._known_grids, has_even_queries(problem)
+    kind = problem.max_q_len, problem.ragged, even_queries
+    if (grids := known.get(kind)) is None:
+        if len(known) >= _MOST_GRIDS:
+            known.clear()
+        grids = known[kind] = _grids(plan, problem, even_queries)
+    layout = grids.lay_out(problem)
     if "prefixes" not in problem.features:
         return layout
-    return with_groups(problem, plan.kernels, plan.schedule, layout, costs)
+    return with_groups(problem, plan.kernels, plan.schedule, layout, plan._costs)

@@ -7,7 +7,7 @@ from .._problem.checks.scalars import MAX_SPLITS
 from .._problem.shapes import MlaShape, Shape, SparseShape, group_size
 from .folding import prefer_folding
 from .kernels import Kernel, choose_kernel, family_of, resident_teams
-from .latent_rules import latent_chunk, lone_chunks
+from .latent_rules import TALL_ROWS, latent_chunk, lone_chunks
 from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 
 POLICIES = ("tuned", "pin", "per_token")
@@ -21,6 +21,9 @@ _NARROW_DIMS = 128  # the kernels of wider heads take longer to begin a split
 # A pipeline of warpgroups takes about as long to start as to read this many tiles. So a small batch
 # waits under twice as long for such a chunk as it must.
 _PIPELINED_TILES = 16
+_HALF_ROWS = 32  # with no more, a tall kernel's partial results are small enough for shorter chunks
+# Many short requests of small keys would spend as long on their merge as on their keys.
+_SMALL_KEY_BYTES, _SMALL_KEYS_CHUNK = 256, 384
 
 
 def _keys_per_partial(shape: Shape, q_len: int = 1) -> int:
@@ -46,10 +49,12 @@ def _chunk(policy: str, shape: Shape, kernel: Kernel, q_len: int) -> int:
     if kernel.folds:
         return latent_chunk(shape, kernel, q_len)
     if kernel.runs_ahead:
-        return _PIPELINED_TILES * kernel.tile
+        halves = group_size(shape) * q_len <= _HALF_ROWS and policy == "pin"
+        return (_PIPELINED_TILES >> halves) * kernel.tile
     costly = isinstance(shape, MlaShape) or group_size(shape) * q_len > _MANY_ROWS
     least = 512 if policy == "pin" and costly else 256 if is_wide(shape) else 128
-    return 1 << (max(least, 4 * _keys_per_partial(shape, q_len)) - 1).bit_length()
+    keys = 1 << (max(least, 4 * _keys_per_partial(shape, q_len)) - 1).bit_length()
+    return max(keys, _SMALL_KEYS_CHUNK) if shape.key_bytes <= _SMALL_KEY_BYTES else keys
 
 
 def _positional(chunk: int, wanted: int, most: int) -> Positional:
@@ -97,7 +102,7 @@ class Band(NamedTuple):
 def bands_for(
     policy: str, shape: Shape, kernels: Sequence[Kernel], schedule: Schedule, own_rule: bool
 ) -> list[Band]:
-    """Under "pin" a request's own count of queries picks its family of kernels.
+    """Under "pin" a request's own count of queries picks its family of kernels, and its chunks.
 
     "per_token" promises the same bits for any count, so there the heads alone pick it.
     """
@@ -107,7 +112,10 @@ def bands_for(
     if policy == "pin" and not isinstance(shape, SparseShape):
         for q_len in range(2, kernels[-1].rows // group_size(shape) + 2):
             kernel = choose_kernel(kernels, shape, q_len)
-            if kernel not in bands[-1].kernels:
+            outgrows = group_size(shape) * (q_len - 1) <= _HALF_ROWS < group_size(shape) * q_len
+            if kernel not in bands[-1].kernels or (
+                outgrows and kernel.rows >= TALL_ROWS and not own_rule
+            ):
                 rule = schedule if own_rule else schedule_for(policy, shape, kernels, q_len)
                 bands.append(Band(q_len, family_of(kernels, kernel), rule))
     return bands

@@ -1,5 +1,6 @@
 """Fills in the scalars of the attention kernels' argument struct."""
 
+from array import array
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain, repeat
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._problem.checks.scalars import MAX_KEYS
-from .._problem.checks.tensors import ALIGNMENT, row_strides
+from .._problem.checks.tensors import ALIGNMENT, has_aligned_rows, row_strides
 from .._problem.problem import Operands, Problem
 from .._problem.shapes import Shape, SparseShape, group_size
 from .._spec import abi
@@ -30,7 +31,15 @@ _SWITCHES = kernel_settings(bool)
 _NUMBERS = kernel_settings(int) + kernel_settings(float)
 _AXES = ("batch", "token", "head")
 _ROWS = {name: [f"{name}_{axis}_stride" for axis in _AXES] for name in ("q", "out", "bias")}
-_LISTS = {name: [f"{name}_stride", f"{name}_width"] for name in ("table", "main", "extra")}
+_LISTS = {
+    operand: [f"{name}_stride", f"{name}_width"]
+    for operand, name in (
+        ("block_table", "table"),
+        ("main_indices", "main"),
+        ("extra_indices", "extra"),
+    )
+}
+_LIST_PLACES = [(Operands._fields.index(operand), names) for operand, names in _LISTS.items()]
 _SCALES = {
     name: [f"{name}_{axis}_stride" for axis in ("page", "token", "head")]
     for name in abi.BLOCK_SCALES
@@ -45,6 +54,12 @@ _OF_PREFIXES = [
     *("role", "first_group_token", "group_tokens", "group_split_slots", "group_teams"),
     *("room", "group_room", "group_pace", "group_start"),
 ]
+# The fields that follow the batch where an operand is present, and are 0 where it is not.
+_SIZED = _LISTS | {
+    "rel_bias": [*_ROWS["bias"], "bias_extent"],
+    "draft_mask": _MASK,
+    "prefixes": _OF_PREFIXES,
+}
 
 Fields = dict[str, Any]
 _CacheLayout = tuple[Sequence[int], Sequence[int]] | None  # shape and strides
@@ -82,9 +97,7 @@ def _layer_fields(
     pages_only = FORMATS[shape.cache].scales_end_page
     steps = [n for name, n in strides.items() if not pages_only or name.endswith("page_stride")]
     fields = {
-        # For absent tensors.
-        **dict.fromkeys(chain(*_ROWS.values(), *_LISTS.values(), *_SCALES.values(), _MASK), 0),
-        **dict.fromkeys(_OF_PREFIXES, 0),
+        **dict.fromkeys(chain(*_SCALES.values()), 0),
         **strides,
         **_paging("", k),
         **_paging("extra_", extra),
@@ -97,19 +110,10 @@ def _layer_fields(
     return fields, gcd(*steps)
 
 
-def _add_rows(fields: Fields, prefix: str, tensor: Tensor | None) -> None:
-    if tensor is not None:
-        batch, token, head = _ROWS[prefix]
-        strides = row_strides(tensor.shape, tensor.stride())
-        fields[batch], fields[head] = strides[0], strides[-1]
-        fields[token] = strides[1] if len(strides) == 3 else 0
-
-
-def _add_list(fields: Fields, prefix: str, tensor: Tensor | None) -> None:
-    if tensor is not None:
-        stride, width = _LISTS[prefix]
-        fields[stride] = tensor.stride()[0] if tensor.dim() == 2 else 0
-        fields[width] = tensor.shape[-1]
+def _rows(prefix: str, tensor: Tensor) -> Fields:
+    strides = row_strides(tensor.shape, tensor.stride())
+    token = strides[1] if len(strides) == 3 else 0
+    return dict(zip(_ROWS[prefix], (strides[0], token, strides[-1]), strict=True))
 
 
 def _add_block_scales(fields: Fields, operands: Operands) -> None:
@@ -162,20 +166,34 @@ def _schedule_fields(schedule: Schedule, tile: int) -> abi.Scalars:
         "mode": mode.value,
         "min_tiles": ceil_div(min_tokens, tile),
         "level_chunks": schedule.level_chunks if isinstance(schedule, Positional) else 1,
-        "step_keys": keys,
-        "step_splits": splits,
+        "step_keys": array("i", keys).tobytes(),
+        "step_splits": array("i", splits).tobytes(),
     }
 
 
-def step_fields(problem: Problem, layout: Layout, route: Route, tokens: range) -> abi.Scalars:
-    """Those of `abi.SCALARS` that differ between the routes and the rounds of a call."""
+def step_fields(problem: Problem, layout: Layout, route: Route, tokens: range) -> Fields:
+    """Those of `abi.SCALARS` that follow from the sizes of a call, for one route and round."""
     shape, scratch = problem.shape, layout.scratch
     # Kernels number slots from token 0, and each round's first token takes the first slot.
-    skipped_bytes = tokens.start * layout.token_slots * shape.q_heads * 4
-    return {
-        **_schedule_fields(route.schedule, route.kernel.tile),
+    skipped_bytes = tokens.start and tokens.start * layout.token_slots * shape.q_heads * 4
+    fields = {
         "partial_lse_offset": scratch.lse_offset - skipped_bytes,
         "partial_out_offset": scratch.out_offset - skipped_bytes * shape.value_dim,
+        "place_offset": scratch.place_offset,
+        "tile_result_offset": scratch.tile_result_offset,
+        "batch": problem.batch,
+        "tokens": problem.tokens,
+        "batch_tokens": 1 if problem.ragged else problem.max_q_len,
+        "max_q_len": problem.max_q_len,
+        "max_keys": problem.max_keys,
+        "max_extra_keys": problem.max_extra_keys,
+        "merges": scratch.size > 0,
+        "merge_ways": layout.merge_ways,
+        "token_slots": layout.token_slots,
+        "split_slots": layout.split_slots,
+        "split_limit": layout.split_limit,
+    }
+    fields |= {
         "spread_limit": route.spread_limit,
         "pass_tokens": route.pass_tokens,
         "least_q_len": route.q_lens[0],
@@ -187,30 +205,37 @@ def step_fields(problem: Problem, layout: Layout, route: Route, tokens: range) -
         "split_tiles": route.split_tiles,
         "row_tiles": route.row_tiles,
     }
+    fields |= _schedule_fields(route.schedule, route.kernel.tile)
+    if "prefixes" in problem.features:
+        fields |= _prefix_fields(layout.groups)
+    return fields
 
 
-def grouped_fields(problem: Problem, layout: Layout, groups: Groups) -> abi.Scalars:
-    """What the launch of the groups changes."""
-    return {
-        **step_fields(problem, layout, groups.route, range(groups.tokens.stop)),
+def grouped_fields(problem: Problem, layout: Layout, groups: Groups) -> Fields:
+    """`step_fields` for the launch of the groups."""
+    return step_fields(problem, layout, groups.route, range(groups.tokens.stop)) | {
         "role": abi.Role.GROUPED,
         "split_slots": groups.route.pass_tokens,
         "split_limit": groups.route.splits,
     }
 
 
-def _prefix_fields(groups: Groups) -> Fields:
+def _prefix_fields(groups: Groups | None) -> Fields:
+    if groups is None:
+        return dict.fromkeys(_OF_PREFIXES, 0)
     route, tokens, *overlap = groups
     values = abi.Role.PRIVATE, tokens.start, len(tokens), route.pass_tokens, route.teams, *overlap
     return dict(zip(_OF_PREFIXES, values, strict=True))
 
 
 def fixed_fields(problem: Problem, operands: Operands) -> Fields:
-    """Those of `abi.SCALARS` that no size of the batch changes."""
+    """Those of `abi.SCALARS` that no size of the batch changes, but for `row_fields`."""
     caches = operands.k, operands.v, operands.extra
     layouts = [None if cache is None else (cache.shape, cache.stride()) for cache in caches]
     shared, cache_step = _layer_fields(problem.shape, *layouts)
+    absent = (names for operand, names in _SIZED.items() if getattr(operands, operand) is None)
     fields = shared | {
+        **dict.fromkeys(chain(*absent), 0),
         "flags": _flags(problem, operands, cache_step),
         "k_scale_stride": int(operands.k_scales is not None and operands.k_scales.numel() > 1),
         "v_scale_stride": int(operands.v_scales is not None and operands.v_scales.numel() > 1),
@@ -221,33 +246,24 @@ def fixed_fields(problem: Problem, operands: Operands) -> Fields:
     return fields
 
 
-def call_fields(problem: Problem, layout: Layout, operands: Operands, out: Tensor) -> Fields:
-    """The rest of `abi.SCALARS`, but for the fields of absent tensors."""
-    scratch = layout.scratch
-    fields = {
-        "place_offset": scratch.place_offset,
-        "tile_result_offset": scratch.tile_result_offset,
-        "batch": problem.batch,
-        "tokens": problem.tokens,
-        "batch_tokens": 1 if problem.ragged else problem.max_q_len,
-        "max_q_len": problem.max_q_len,
-        "max_keys": problem.max_keys,
-        "max_extra_keys": problem.max_extra_keys,
-        "bias_extent": 0 if operands.rel_bias is None else operands.rel_bias.shape[-1],
-        "merges": int(scratch.size > 0),
-        "merge_ways": layout.merge_ways,
-        "token_slots": layout.token_slots,
-        "split_slots": layout.split_slots,
-        "split_limit": layout.split_limit,
-    }
-    _add_rows(fields, "q", operands.q)
-    _add_rows(fields, "out", out)
-    _add_rows(fields, "bias", operands.rel_bias)
-    _add_list(fields, "table", operands.block_table)
-    _add_list(fields, "main", operands.main_indices)
-    _add_list(fields, "extra", operands.extra_indices)
-    if layout.groups:
-        fields.update(_prefix_fields(layout.groups))
+def row_fields(q: Tensor, out: Tensor) -> Fields:
+    """The strides of both. One row keeps its first stride, if more rows could have it."""
+    fields = _rows("q", q) | _rows("out", out)
+    for name, tensor in (("q", q), ("out", out)):
+        if has_aligned_rows(tensor):
+            fields[_ROWS[name][0]] = tensor.stride(0)
+    return fields
+
+
+def operand_fields(operands: Operands) -> Fields:
+    """The sizes and strides of the other tensors that follow the batch."""
+    fields = {}
+    for place, (stride, width) in _LIST_PLACES:
+        if (entries := operands[place]) is not None:
+            *rows, fields[width] = entries.shape
+            fields[stride] = entries.stride(0) if rows else 0
+    if (bias := operands.rel_bias) is not None:
+        fields |= _rows("bias", bias) | {"bias_extent": bias.shape[-1]}
     if (mask := operands.draft_mask) is not None:
         fields.update(zip(_MASK, row_strides(mask.shape, mask.stride()), strict=True))
     return fields

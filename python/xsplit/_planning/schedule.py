@@ -7,7 +7,7 @@ Under `Balanced` a share's ends cut requests; under the other rules requests are
 a split goes to the team whose share holds its first tile.
 In a ragged batch a gap precedes each request, so that a share of many short ones has fewer tiles.
 A folding kernel spreads a short line: its splits stay, but each team takes the tiles of its share.
-Among gaps it does so only with the requests that are longer than a share.
+It does so only with requests of several tiles, and among gaps with those longer than a share.
 """
 
 from bisect import bisect_right
@@ -100,7 +100,7 @@ def positional_chunk(rule: Positional, tile_index: int, tile: int) -> int:
 
 def most_tiles(problem: Problem, tile: int) -> int:
     """The tiles of the longest request that the call can address."""
-    tiles = ceil_div(problem.max_keys, tile) + ceil_div(problem.max_extra_keys, tile)
+    tiles = -(-problem.max_keys // tile) - (-problem.max_extra_keys // tile)
     if problem.window:
         # A window need not begin on a tile.
         tiles = min(tiles, ceil_div(problem.window + problem.max_q_len - 1, tile) + 1)
@@ -175,7 +175,7 @@ class Line(NamedTuple):
         """For each request that is spread, how many of its tiles each team takes."""
         if not 0 < sum(self.costs) <= limit:
             return [Counter() for _ in self.costs]
-        most_unspread = self.length // self.teams if self.gap else 0
+        most_unspread = self.length // self.teams if self.gap else 1
         return [
             Counter(map(self.team_at, place) if len(place) > most_unspread else ())
             for place in self.places()

@@ -4,18 +4,27 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from .._problem.shapes import Shape
-from .folding import most_spread_tiles
 from .kernels import Kernel, resident_teams
 from .rules import Balanced, Schedule, ceil_div
 from .schedule import Extent, most_chunks
 
 _SCRATCH_ALIGNMENT = 256
 _MOST_PARTIAL_BYTES = 768 << 20  # a call that could leave more runs in rounds
+_SPREAD_BYTES = 48 << 20  # for the results of spread tiles
 
 
 def most_slots(shape: Shape) -> int:
     """A slot holds one split of one token, for all heads."""
     return _MOST_PARTIAL_BYTES // (shape.q_heads * (shape.value_dim + 1) * 4)
+
+
+def most_spread_tiles(kernel: Kernel) -> int:
+    """How many tiles' results fit in scratch, of all row tiles together."""
+    return _SPREAD_BYTES // kernel.spread_bytes
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _SCRATCH_ALIGNMENT
 
 
 class Scratch(NamedTuple):
@@ -32,17 +41,13 @@ class Scratch(NamedTuple):
         cls, shape: Shape, tokens: int, slots: int, spread: Sequence[tuple[int, int]] = ()
     ) -> Self:
         """With room for any one of `spread`: a count of tiles, and the bytes that each leaves."""
-
-        def after(start: int, size: int) -> int:
-            return start + ceil_div(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-
-        lses = after(0, tokens * 8)
-        outs = after(lses, slots * shape.q_heads * 4)
-        end = outs + slots * shape.q_heads * shape.value_dim * 4
-        tiles = max((count for count, _ in spread), default=0)
-        if not tiles:
+        rows = slots * shape.q_heads
+        lses = _aligned(tokens * 8)
+        outs = lses + _aligned(rows * 4)
+        end = outs + rows * shape.value_dim * 4
+        if not spread:
             return cls(lses, outs, end)
-        results = after(end, tiles * 4)
+        results = end + _aligned(max(count for count, _ in spread) * 4)
         return cls(lses, outs, results + max(n * size for n, size in spread), end, results)
 
 

@@ -9,12 +9,12 @@ from .._errors import ArgumentTypeError
 from .._spec import operators
 from .._spec.operators import KERNEL_SETTINGS, OPERANDS, argument_name, operands_of, settings_of
 from .call_checks.declared import check_operands, check_setting
-from .call_checks.dense import check_decode, check_dense_sizes, check_mla_decode
+from .call_checks.dense import check_decode, check_mla_decode
 from .call_checks.narrow import joined_query
-from .call_checks.sparse import check_sparse_decode, check_sparse_sizes
-from .checks.tensors import TensorCheck, sizes_alone
+from .call_checks.sparse import check_sparse_decode
 from .prefixes import PREFIX_FIELDS, prefix_fields
 from .problem import Operands, Problem
+from .resizing import resize_dense, resize_sparse
 from .sparse_kv import SparseKV
 
 Settings = tuple[Any, ...]  # in the order of `settings_of`
@@ -28,15 +28,13 @@ class Operator:
         self,
         name: str,
         own_checks: Callable[[Operands, dict[str, Any]], Problem],
-        size_checks: Callable[[Problem, Operands, dict[str, Any], TensorCheck], Problem],
+        resize: Callable[[Problem, Operands, dict[str, Any]], Problem | None],
     ) -> None:
-        """`size_checks` are those of `own_checks` that look at the sizes of the batch."""
-        self.name, self._own_checks, self._size_checks = name, own_checks, size_checks
+        self.name, self._own_checks, self._resize = name, own_checks, resize
         self.operands, self.settings = operands_of(name), settings_of(name)
         self.defaults = {argument_name(name, row.name): None for row in self.operands}
         self.defaults |= {argument_name(name, row.name): row.default for row in self.settings}
         self._shaped = [row for row in self.operands if row.shapes]
-        self._sized = [row for row in self._shaped if row.has_batch_sizes]
         self._optional = [row.name for row in self.operands if not row.required]
         self._settings = {row.name: row for row in self.settings}
 
@@ -54,9 +52,7 @@ class Operator:
     def resize(self, problem: Problem, given: Operands, settings: Settings) -> Problem:
         """`check`, for a call that differs from `problem` only in the sizes of its batch."""
         values = dict(zip(self._settings, settings, strict=True))
-        problem = self._size_checks(problem, given, values, sizes_alone)
-        check_operands(self._sized, given, problem)
-        return problem
+        return self._resize(problem, given, values) or self.check(given, settings)
 
     def checked(self, **arguments: Any) -> tuple[Problem, Operands]:
         """For callers that launch nothing. Optional arguments may be left out."""
@@ -112,9 +108,9 @@ class Binding:
         return Operands(*given), tuple(settings)
 
 
-DECODE = Operator(operators.DECODE, check_decode, check_dense_sizes)
-MLA = Operator(operators.MLA, check_mla_decode, check_dense_sizes)
-SPARSE = Operator(operators.SPARSE, check_sparse_decode, check_sparse_sizes)
+DECODE = Operator(operators.DECODE, check_decode, resize_dense)
+MLA = Operator(operators.MLA, check_mla_decode, resize_dense)
+SPARSE = Operator(operators.SPARSE, check_sparse_decode, resize_sparse)
 OPERATORS = {operator.name: operator for operator in (DECODE, MLA, SPARSE)}
 
 SPARSE_FIELDS = tuple(

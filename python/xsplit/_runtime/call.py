@@ -12,21 +12,26 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .._errors import ArgumentError, BackendError
+from .._errors import BackendError
+from .._internals import Free
 from .._planning.choices import environment_fingerprint, resolve_options, wants_value_checks
-from .._planning.launch import Launch, launch_for
-from .._planning.plan import Plan, check_options
-from .._planning.scalars import fixed_fields
+from .._planning.launch import Launch, Launches
+from .._planning.plan import Plan, check_capacity, check_options
 from .._problem.arguments import Binding, Operator
 from .._problem.call_checks.values import check_values
-from .._problem.checks.overlap import Footprint, overlap
 from .._problem.checks.scalars import boolean
-from .._problem.checks.tensors import check_plain, check_writable, is_aligned, tensor
+from .._problem.checks.tensors import (
+    check_plain,
+    check_writable,
+    has_aligned_rows,
+    is_aligned,
+    tensor,
+)
 from .._problem.problem import Operands, Problem
-from .._spec.operators import OPERANDS, Holds, argument_name
+from .._spec.operators import OPERANDS, Holds
 from . import trace
-from .backends.base import Backend
 from .call_cache import SignatureCache
+from .overlaps import Overlaps
 from .plans import fall_back, forget_plans, replay, unbounded_plan
 
 Result = Tensor | tuple[Tensor, Tensor]
@@ -50,50 +55,16 @@ def _checks_values(device: torch.device, _fingerprint: tuple[Any, ...]) -> bool:
     return wants_value_checks() or device.type == "cpu"
 
 
-def _spell_tensors(operator: str) -> list[str]:
-    inputs = [f"the input {argument_name(operator, name)}" for name in Operands._fields]
-    return [*inputs, "out", "the plan's scratch"]
-
-
-def _batch_axes(given: Operands, out: Tensor | None, scratch: Tensor | None) -> list[int]:
-    """For each tensor of a call, how many of its first axes have sizes of the batch."""
-    query_axes = given.q.dim() - 2
-    counts = [
-        query_axes if row.holds is Holds.QUERIES else own.dim() * row.has_batch_sizes
-        for row, own in zip(OPERANDS, given, strict=True)
-        if own is not None
+def _batch_axes(given: Operands, out: Tensor | None, scratch: Tensor | None) -> list[Free] | None:
+    """How each tensor of a call may differ in a batch of another size. None if it may not."""
+    if not all(has_aligned_rows(rows) for rows in (given.q, out) if rows is not None):
+        return None
+    own = [
+        Free.ROWS if row.holds is Holds.QUERIES else Free.ALL if row.has_batch_sizes else Free.NONE
+        for row, operand in zip(OPERANDS, given, strict=True)
+        if operand is not None
     ]
-    return counts + [query_axes] * (out is not None) + [0] * (scratch is not None)
-
-
-class _Overlaps:
-    """Keeps what a call writes apart from its other tensors."""
-
-    def __init__(
-        self, operator: str, given: Operands, out: Tensor | None, scratch: Tensor | None
-    ) -> None:
-        tensors = (*given, out, scratch)
-        self._operator = operator
-        self._places = [place for place, t in enumerate(tensors) if t is not None]
-        self._footprints = prints = [Footprint.of(t) for t in tensors if t is not None]
-        first_written = len(prints) - (out is not None) - (scratch is not None)
-        # Two tensors, and the distances from one to the other between which their spans meet.
-        self._pairs = [
-            (written, other, -prints[other].span, prints[written].span)
-            for written in range(first_written, len(prints))
-            for other in range(written)
-        ]
-
-    # An engine passes the same addresses at every step, one set for each layer.
-    @lru_cache(maxsize=4096)  # noqa: B019
-    def refuse(self, *addresses: int) -> None:
-        for written, other, low, high in self._pairs:
-            distance = addresses[other] - addresses[written]
-            if low < distance < high and overlap(
-                self._footprints[written], self._footprints[other], distance
-            ):
-                names = [_spell_tensors(self._operator)[self._places[i]] for i in (written, other)]
-                raise ArgumentError(f"{names[0]} overlaps {names[1]}; pass separate memory")
+    return own + [Free.ROWS] * (out is not None) + [Free.NONE] * (scratch is not None)
 
 
 class _Prepared:
@@ -112,60 +83,72 @@ class _Prepared:
         self.requires_grad = any(t.requires_grad for t in given if t is not None)
         self.wants_lse = boolean("return_lse", return_lse)
         self.checks_values = _checks_values(problem.device, environment_fingerprint())
-        self._options = resolve_options(*options) if plan is None else None
+        resolved = resolve_options(*options) if plan is None else None
         if plan is not None:
             check_options(plan, *options)
         if scratch is not None:
             check_plain("scratch", scratch)
             plan = plan.with_scratch(scratch)  # checks the buffer as it is now
-        self._fixed = fixed_fields(problem, given)
-        self._take_sizes(problem, given, out, plan, scratch)
-        self.batch_axes = _batch_axes(given, out, scratch)
-
-    def resized(self, problem: Problem, given: Operands, out: Any, plan: Any, scratch: Any) -> Self:
-        """For a call that differs from this one only in the sizes of its batch."""
-        made = object.__new__(type(self))
-        vars(made).update(vars(self))
-        made._take_sizes(problem, given, out, plan, scratch)
-        return made
-
-    def _take_sizes(
-        self, problem: Problem, given: Operands, out: Any, plan: Any, scratch: Any
-    ) -> None:
-        self.problem, options = problem, self._options
-        self.out_shape = (*given.q.shape[:-1], problem.shape.value_dim)
+        self.problem, self.out_shape = problem, (*given.q.shape[:-1], problem.shape.value_dim)
         if out is not None:
             tensor("out", out, [problem.shape.dtype], problem.device, self.out_shape)
             check_writable("out", out)
-        if options:
-            plan = unbounded_plan(problem.shape, problem.device, options, problem.features)
-        backend, self.plan = replay(plan, problem)
-        self.overlaps = None
-        if out is not None or scratch is not None:
-            self.overlaps = _Overlaps(problem.shape.operator, given, out, scratch)
+        if resolved:
+            plan = unbounded_plan(problem.shape, problem.device, resolved, problem.features)
+        self._backend, self.plan = replay(plan, problem)
+        self.overlaps = None if out is None and scratch is None else Overlaps()
         # Kernels move q and out in 16-byte pieces, so odd views of them go through a copy.
         self.copies_q = not is_aligned(given.q)
         self.stages_out = out is not None and not is_aligned(out)
         self.launch: Launch | None = None
-        if problem.tokens and problem.batch:
-            try:
-                self._bind(backend, given, out)
-            except BackendError as error:
-                # Triton compiles most kernels only now, so it can fail after dispatch chose it.
-                if options is None or options.backend:
-                    raise
-                on_torch = fall_back(plan, problem.device, options, error)
-                backend, self.plan = replay(on_torch, problem)
-                self._bind(backend, given, out)
-            # A plan's scratch has no room set aside for prefixes, which most calls do not pass.
-            has_groups = self.launch and self.launch.layout.groups and scratch is not None
-            self.outgrows_scratch = has_groups and scratch.nbytes < self.scratch_bytes
+        self.batch_axes = None
+        if not (problem.tokens and problem.batch):
+            return
+        try:
+            self._begin(given, out, scratch)
+        except BackendError as error:
+            # Triton compiles most kernels only now, so it can fail after dispatch chose it.
+            if resolved is None or resolved.backend:
+                raise
+            on_torch = fall_back(plan, problem.device, resolved, error)
+            self._backend, self.plan = replay(on_torch, problem)
+            self._begin(given, out, scratch)
+        self.batch_axes = _batch_axes(given, out, scratch)
 
-    def _bind(self, backend: Backend, given: Operands, out: Tensor | None) -> None:
-        problem, buffers = self.problem, self._buffers(given, out)
-        self.launch = launch_for(self.plan, backend.target, problem, *buffers, self._fixed)
-        self.scratch_bytes = self.launch.scratch.size
-        self.runner = backend.prepare(problem, self.launch, given)
+    def _begin(self, given: Operands, out: Tensor | None, scratch: Tensor | None) -> None:
+        buffers = self._buffers(given, out)
+        self._launches = Launches(self.plan, self._backend.target, self.problem, *buffers)
+        self._bind(given, scratch)
+
+    def _bind(self, given: Operands, scratch: Any) -> None:
+        self.launch = launch = self._launches.launch(self.problem, given)
+        self.runner = self._backend.prepare(self.problem, launch, given)
+        self.scratch_bytes = size = launch.layout.scratch.size
+        # A plan's scratch has no room set aside for prefixes, which most calls do not pass.
+        self.outgrows_scratch = (
+            launch.layout.groups and scratch is not None and scratch.nbytes < size
+        )
+
+    def resized(self, problem: Problem, given: Operands, out: Any, scratch: Any) -> Self | None:
+        """For a call that differs from this one only within its `batch_axes`, if that is enough."""
+        out_shape = (given.q.shape[0], *self.out_shape[1:])
+        if problem.max_q_len != self.problem.max_q_len or not problem.batch:
+            return None
+        if out is not None:
+            if out.shape != out_shape:
+                return None
+            check_writable("out", out)
+        check_capacity(self.plan, problem)
+        made = object.__new__(type(self))
+        made.__dict__ = self.__dict__.copy()
+        made.problem, made.out_shape = problem, out_shape
+        if self.overlaps is not None:
+            made.overlaps = Overlaps()
+        try:
+            made._bind(given, scratch)
+        except BackendError:
+            return None  # a first call knows whether it may fall back
+        return made
 
     def _buffers(self, given: Operands, out: Tensor | None) -> tuple[Operands, Tensor]:
         if self.copies_q:
@@ -231,10 +214,14 @@ class _Form:
         scratch: Any,
         earlier: _Prepared | None = None,
     ) -> _Prepared:
-        given, settings = Operands._make(self.operands(arguments)), self._settings(arguments)
+        given, settings = (
+            tuple.__new__(Operands, self.operands(arguments)),
+            self._settings(arguments),
+        )
         if earlier:
             problem = self._operator.resize(earlier.problem, given, settings)
-            return earlier.resized(problem, given, out, plan, scratch)
+            if resized := earlier.resized(problem, given, out, scratch):
+                return resized
         problem = self._operator.check(given, settings)
         return _Prepared(problem, given, out, self._common(arguments), plan, scratch)
 
@@ -262,9 +249,10 @@ def prepare(
     plain = (form, form.values(arguments), environment_fingerprint())
     tensors = form.tensors(arguments)
     prepared, addresses = _signatures.get(plain, tensors, form.check, arguments, out, plan, scratch)
-    if prepared.overlaps:
-        prepared.overlaps.refuse(*addresses)
-    return prepared, tuple.__new__(Operands, form.operands(arguments)), addresses
+    given = tuple.__new__(Operands, form.operands(arguments))
+    if prepared.overlaps is not None and tuple(addresses) not in prepared.overlaps:
+        prepared.overlaps.refuse(binding.operator.name, given, out, scratch, addresses)
+    return prepared, given, addresses
 
 
 @cache

@@ -2,25 +2,30 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from math import gcd
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
-from .._internals import layout_guard
+from torch import Tensor
+
+from .._internals import Free, layout_guard
 from .._problem.checks.tensors import ALIGNMENT, why_not_plain
 
 T = TypeVar("T")
 _Entry = tuple[Callable[..., bool], T]  # the value, behind a guard for the tensors that it suits
 
 _MOST_ENTRIES = 4096
+_shape = attrgetter("shape")
 
 
 class SignatureCache(Generic[T]):
-    def __init__(self, free_axes: Callable[[T], Sequence[int]] | None = None) -> None:
-        """`free_axes` says of a value, for each tensor, how many first axes may differ in size.
+    def __init__(self, free: Callable[[T], Sequence[Free] | None] = lambda _: None) -> None:
+        """`free` says of a value how each tensor may differ in size, if any may.
 
-        With it, `make` also gets the value of earlier tensors that differed only so, if it has one.
+        `make` then also gets the value of earlier tensors that differed only so, if it has one.
         """
-        self._free_axes = free_axes
-        self._models: dict[Hashable, _Entry[T]] = {}  # behind guards that leave those axes free
+        self._free = free
+        self._models: dict[Hashable, _Entry[T]] = {}  # behind guards that leave those sizes free
+        self._resized: dict[Hashable, T] = {}  # by a model, and the sizes and strides
         self._entries: dict[Hashable, _Entry[T]] = {}
         # For each set of plain values, the entry of the layouts that it last came with.
         self._latest: dict[Hashable, _Entry[T]] = {}
@@ -29,6 +34,7 @@ class SignatureCache(Generic[T]):
         self._entries.clear()
         self._latest.clear()
         self._models.clear()
+        self._resized.clear()
 
     def get(
         self, plain: Hashable, tensors: Sequence[Any], make: Callable[..., T], *inputs: Any
@@ -37,45 +43,51 @@ class SignatureCache(Generic[T]):
 
         If one of `tensors` is no plain tensor, nothing is remembered, and `make` must refuse it.
         """
-        addresses: list[int] = []
-        signature: Hashable
         try:
             # A nested tensor would abort the process inside a guard, so it passes as null.
             addresses = [0 if t.is_nested else t.data_ptr() for t in tensors]
             usual = all(addresses) and gcd(ALIGNMENT, *addresses) == ALIGNMENT
             remainders = () if usual else [a % ALIGNMENT if a else None for a in addresses]
             outline = (plain, len(tensors), *remainders)
-            if usual or all(addresses) or not any(t.is_nested for t in tensors):
-                latest = self._latest.get(outline)
-                if latest and latest[0](*tensors):
-                    return latest[1], addresses
-            layouts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
-            signature = outline, *layouts
-            entry = self._entries.get(signature)
+            latest = self._latest.get(outline)
         except (AttributeError, TypeError, RuntimeError):
-            signature = entry = None
-        if entry is None or not entry[0](*tensors):
-            # Wrappers can equal plain tensors in type and layout, which only a guard sees through.
-            if signature is None or (entry and any(map(why_not_plain, tensors))):
-                return make(*inputs), addresses
-            value = self._make(outline, tensors, make, inputs) if entry is None else entry[1]
-            if len(self._entries) >= _MOST_ENTRIES:
-                self.clear()
-            entry = self._entries[signature] = layout_guard(tensors), value
-        self._latest[outline] = entry
-        return entry[1], addresses
+            return make(*inputs), []
+        if not (usual or all(addresses)) and any(t.is_nested for t in tensors):
+            return make(*inputs), addresses
+        if latest and latest[0](*tensors):
+            return latest[1], addresses
+        if len(self._entries) + len(self._resized) >= _MOST_ENTRIES:
+            self.clear()
+        model = self._models.get(outline)
+        if model and model[0](*tensors):
+            sizes = (model, *map(_shape, tensors), *map(Tensor.stride, tensors))
+            if (value := self._resized.get(sizes)) is None:
+                value = self._resized[sizes] = make(*inputs, model[1])
+            else:
+                # Only now, since making a guard takes a tenth of a new size's time.
+                self._latest[outline] = layout_guard(tensors), value
+            return value, addresses
+        return self._by_layouts(outline, tensors, make, inputs), addresses
 
-    def _make(
+    def _by_layouts(
         self,
         outline: Hashable,
         tensors: Sequence[Any],
         make: Callable[..., T],
         inputs: Sequence[Any],
     ) -> T:
-        model = self._models.get(outline)
-        if model and model[0](*tensors):
-            return make(*inputs, model[1])
-        value = make(*inputs)
-        if self._free_axes:
-            self._models[outline] = layout_guard(tensors, self._free_axes(value)), value
-        return value
+        try:
+            layouts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
+            entry = self._entries.get(signature := (outline, *layouts))
+        except (AttributeError, TypeError, RuntimeError):
+            return make(*inputs)
+        if entry is None or not entry[0](*tensors):
+            # Wrappers can equal plain tensors in type and layout, which only a guard sees through.
+            if entry and any(map(why_not_plain, tensors)):
+                return make(*inputs)
+            value = make(*inputs) if entry is None else entry[1]
+            if entry is None and (free := self._free(value)):
+                self._models[outline] = layout_guard(tensors, free), value
+            entry = self._entries[signature] = layout_guard(tensors), value
+        self._latest[outline] = entry
+        return entry[1]

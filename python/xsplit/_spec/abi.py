@@ -6,10 +6,12 @@ Strides count elements of their tensor. An absent tensor is a null pointer.
 import struct
 from collections.abc import Mapping
 from enum import IntEnum
+from functools import cache
+from itertools import groupby
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from . import cache_formats, prefixes
+from . import cache_formats, forms, prefixes
 from .operators import OPERANDS, Holds, kernel_settings, operands_holding
 
 MAX_STEPS = 8
@@ -133,27 +135,66 @@ SCALARS = (
 )
 
 POINTER_BLOCK = struct.Struct("<" + "Q" * len(POINTERS))
-_SCALAR_FORMAT = "<" + "".join(f"{field.length}{field.code}" for field in SCALARS)
-_SCALAR_BLOCK = struct.Struct(f"{_SCALAR_FORMAT}{-struct.calcsize(_SCALAR_FORMAT) % 8}x")
-SIZE = POINTER_BLOCK.size + _SCALAR_BLOCK.size
+_SCALAR_BYTES = sum(field.length * struct.calcsize(field.code) for field in SCALARS)
+_PADDING = -_SCALAR_BYTES % 8
+SIZE = POINTER_BLOCK.size + _SCALAR_BYTES + _PADDING
 
-Scalars = Mapping[str, float | tuple[int, ...]]
-
-_numbers = itemgetter(*(field.name for field in SCALARS if field.length == 1))
-_ARRAYS = [field.name for field in SCALARS if field.length > 1]
-assert all(field.length > 1 for field in SCALARS[-len(_ARRAYS) :]), "arrays end the struct"
+Scalars = Mapping[str, Any]  # numbers, and for an array its bytes
 
 
-def pack_scalars(values: Scalars) -> bytes:
-    """The part of the struct that follows the pointers."""
-    flat = _numbers(values)
-    for name in _ARRAYS:
-        flat += values[name]
-    return _SCALAR_BLOCK.pack(*flat)
+def _code(field: Field) -> str:
+    return field.code if field.length == 1 else f"{field.length * struct.calcsize(field.code)}s"
+
+
+@cache
+def _runs(fixed: frozenset[str]) -> tuple[dict[int, list[Field]], itemgetter, struct.Struct]:
+    """The runs of `fixed` fields by number, and how to pack them among the other fields."""
+    runs: dict[int, list[Field]] = {}
+    keys: list[int | str] = []
+    codes = "<"
+    for is_fixed, group in groupby(SCALARS, lambda field: field.name in fixed):
+        fields = [*group]
+        own = "".join(map(_code, fields))
+        keys += [len(runs)] if is_fixed else [field.name for field in fields]
+        codes += f"{struct.calcsize('<' + own)}s" if is_fixed else own
+        if is_fixed:
+            runs[len(runs)] = fields
+    return runs, itemgetter(*keys), struct.Struct(f"{codes}{_PADDING}x")
+
+
+class ScalarPacker:
+    """Packs the part of the struct that follows the pointers, and its `fixed` fields only once."""
+
+    def __init__(self, fixed: Scalars) -> None:
+        runs, self._values, self._struct = _runs(frozenset(fixed))
+        self._packed = {
+            number: struct.pack("<" + "".join(map(_code, run)), *(fixed[f.name] for f in run))
+            for number, run in runs.items()
+        }
+
+    def pack(self, own: dict[Any, Any], shared: Scalars) -> bytes:
+        """The other fields are in `own`, which it spoils, and in `shared`."""
+        own |= shared
+        own |= self._packed
+        return self._struct.pack(*self._values(own))
 
 
 def _constant(name: str) -> str:
     return "k" + name.title().replace("_", "")
+
+
+def flag_bits(*names: str) -> int:
+    return sum(1 << FLAGS.index(name) for name in names)
+
+
+def _form_declarations() -> list[str]:
+    cleared = ", ".join(f"args.{name} = {{}}" for name in forms.RARE_OPERANDS + forms.RARE_SCALARS)
+    return [
+        f"enum class Form {{ {', '.join(map(_constant, forms.Form))} }};",
+        f"constexpr int kRareFlags = {flag_bits(*forms.RARE_FLAGS)};",
+        f"constexpr int kFp4Flags = {flag_bits(*forms.FP4_FLAGS)};",
+        f"#define XSPLIT_CLEAR_RARE(args) {cleared}",
+    ]
 
 
 def c_header() -> str:
@@ -168,6 +209,7 @@ def c_header() -> str:
         "#pragma once",
         *cache_formats.c_declarations(),
         *prefixes.c_declarations(),
+        *_form_declarations(),
         f"constexpr int kMaxSteps = {MAX_STEPS};",
         *(f"constexpr int {_constant(mode.name)} = {mode.value};" for mode in (*Mode, *Role)),
         *(f"constexpr int {_constant(flag)} = 1 << {bit};" for bit, flag in enumerate(FLAGS)),

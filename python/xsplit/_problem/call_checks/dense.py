@@ -11,7 +11,7 @@ from ..._errors import ArgumentError
 from ..._spec.formats import MLA_VALUE_DIMS, QUERY_DTYPES, cache_dtypes
 from ..._spec.operators import argument_name
 from ..checks.scalars import MAX_KEYS, MAX_ROWS, integer, number, real
-from ..checks.tensors import INDEX_DTYPES, Axes, TensorCheck, check_table, tensor
+from ..checks.tensors import INDEX_DTYPES, Axes, check_table, tensor
 from ..prefixes import check_prefixes
 from ..problem import Operands, Problem
 from ..shapes import GqaShape, MlaShape, Shape
@@ -35,7 +35,7 @@ def _check_q(given: Operands, *widths: int | str) -> Tensor:
     return tensor("q", given.q, QUERY_DTYPES, None, *_q_forms(given.cu_seqlens_q is None, *widths))
 
 
-def _queries(given: Operands, max_q_len: Any, check: TensorCheck) -> tuple[int, int, int]:
+def _queries(given: Operands, max_q_len: Any) -> tuple[int, int, int]:
     """The batch, the query tokens, and the most that a request has."""
     q = given.q
     rows = q.shape[:-2]
@@ -50,7 +50,7 @@ def _queries(given: Operands, max_q_len: Any, check: TensorCheck) -> tuple[int, 
                 "leave it out, or pass cu_seqlens_q for ragged queries"
             )
         return rows[0], tokens, q_len
-    (bounds,) = check("cu_seqlens_q", given.cu_seqlens_q, INDEX_DTYPES, q.device, ["B + 1"]).shape
+    (bounds,) = tensor("cu_seqlens_q", given.cu_seqlens_q, INDEX_DTYPES, q.device, ["B + 1"]).shape
     if not 1 <= bounds <= MAX_ROWS + 1:
         raise ArgumentError(f"cu_seqlens_q needs 1 to {MAX_ROWS + 1} entries, got {bounds}")
     if max_q_len is None:
@@ -58,9 +58,9 @@ def _queries(given: Operands, max_q_len: Any, check: TensorCheck) -> tuple[int, 
     return bounds - 1, tokens, integer("max_q_len", max_q_len, min(1, tokens), MAX_ROWS)
 
 
-def _addressable_keys(given: Operands, cache_name: str, batch: int, check: TensorCheck) -> int:
+def _addressable_keys(given: Operands, cache_name: str, batch: int) -> int:
     device, (pages, page_size, *_) = given.q.device, given.k.shape
-    check("seq_lens", given.seq_lens, INDEX_DTYPES, device, [batch])
+    tensor("seq_lens", given.seq_lens, INDEX_DTYPES, device, [batch])
     if max(pages, page_size) >= 2**31:
         raise ArgumentError(f"{cache_name} must have under 2**31 pages, and tokens in a page")
     if given.block_table is None:
@@ -74,7 +74,7 @@ def _addressable_keys(given: Operands, cache_name: str, batch: int, check: Tenso
         return min(page_size, MAX_KEYS)
     if page_size < 1:
         raise ArgumentError(f"{cache_name} must have at least 1 token a page, got {page_size}")
-    width = check_table(given.block_table, given.page_indptr, batch, device, check)
+    width = check_table(given.block_table, given.page_indptr, batch, device)
     return min(width * page_size, MAX_KEYS)
 
 
@@ -84,12 +84,10 @@ def _check_draft_mask(given: Operands, problem: Problem, max_q_len: Any) -> None
     tensor("draft_mask", given.draft_mask, [torch.bool], q.device, [problem.batch, side, side])
 
 
-def check_dense_sizes(
-    problem: Problem, given: Operands, settings: dict[str, Any], check: TensorCheck = tensor
-) -> Problem:
+def _with_sizes(problem: Problem, given: Operands, settings: dict[str, Any]) -> Problem:
     max_q_len = settings.pop("max_q_len")
-    batch, tokens, q_len = _queries(given, max_q_len, check)
-    max_keys = _addressable_keys(given, argument_name(problem.shape.operator, "k"), batch, check)
+    batch, tokens, q_len = _queries(given, max_q_len)
+    max_keys = _addressable_keys(given, argument_name(problem.shape.operator, "k"), batch)
     problem = problem.having(
         batch=batch, tokens=tokens, max_q_len=min(q_len, tokens), max_keys=max_keys
     )
@@ -103,7 +101,7 @@ def _problem(shape: Shape, given: Operands, settings: dict[str, Any]) -> Problem
     scale = settings.pop("scale")
     scale = shape.head_dim**-0.5 if scale is None else number("scale", scale)
     unsized = Problem(shape, given.q.device, ragged=given.cu_seqlens_q is not None, scale=scale)
-    return check_dense_sizes(unsized, given, settings)
+    return _with_sizes(unsized, given, settings)
 
 
 def _refuse_distances(given: Operands, window: Any) -> None:

@@ -10,7 +10,7 @@ from ..._errors import ArgumentError, ArgumentTypeError
 from ..._spec.cache_formats import E4M3_FLAVOURS, E4M3FN, MIXABLE, PACKED
 from ..._spec.formats import LATENT_KEY_DIM, LATENT_VALUE_DIM, cache_dtypes
 from ..checks.scalars import MAX_KEYS, MAX_ROWS, choice, number
-from ..checks.tensors import INDEX_DTYPES, Axes, TensorCheck, tensor
+from ..checks.tensors import INDEX_DTYPES, Axes, tensor
 from ..problem import Operands, Problem
 from ..shapes import SparseShape
 from .narrow import with_kv_scale
@@ -55,26 +55,23 @@ def check_index_list(
     indptr: Any,
     device: torch.device,
     rows: int | None,
-    check: TensorCheck = tensor,
 ) -> int:
     """The most entries that a row can have."""
     if lengths is not None and indptr is not None:
         raise ArgumentError(f"pass {prefix}lengths or {prefix}indptr, not both")
     form: Axes = ["rows" if rows is None else rows, "width"] if indptr is None else ["entries"]
-    width = check(f"{prefix}indices", indices, INDEX_DTYPES, device, form).shape[-1]
+    width = tensor(f"{prefix}indices", indices, INDEX_DTYPES, device, form).shape[-1]
     if width > (limit := MAX_KEYS if indptr is None else 2**31 - 1):
         raise ArgumentError(f"{prefix}indices is {width} wide; the limit is {limit}")
     if lengths is not None:
-        check(f"{prefix}lengths", lengths, INDEX_DTYPES, device, [indices.shape[0]])
+        tensor(f"{prefix}lengths", lengths, INDEX_DTYPES, device, [indices.shape[0]])
     if indptr is not None:
         bounds = "rows + 1" if rows is None else rows + 1
-        check(f"{prefix}indptr", indptr, INDEX_DTYPES, device, [bounds])
+        tensor(f"{prefix}indptr", indptr, INDEX_DTYPES, device, [bounds])
     return min(width, MAX_KEYS)
 
 
-def check_sparse_sizes(
-    problem: Problem, given: Operands, _: dict[str, Any], check: TensorCheck = tensor
-) -> Problem:
+def _with_sizes(problem: Problem, given: Operands) -> Problem:
     rows, device = given.q.shape[0], problem.device
     if rows > MAX_ROWS:
         raise ArgumentError(f"q has {rows} query rows; the limit is {MAX_ROWS}")
@@ -83,10 +80,10 @@ def check_sparse_sizes(
     return problem.having(
         batch=rows,
         tokens=rows,
-        max_keys=check_index_list("main.", *main, device, rows, check),
+        max_keys=check_index_list("main.", *main, device, rows),
         max_extra_keys=0
         if given.extra is None
-        else check_index_list("extra.", *extra, device, rows, check),
+        else check_index_list("extra.", *extra, device, rows),
     )
 
 
@@ -126,4 +123,4 @@ def check_sparse_decode(given: Operands, settings: dict[str, Any]) -> Problem:
         extra_fp8=settings.pop("extra_fp8"),
         extra_format=None if extra_format == format else extra_format,
     )
-    return with_kv_scale(check_sparse_sizes(problem, given, settings), given, settings)
+    return with_kv_scale(_with_sizes(problem, given), given, settings)

@@ -1,6 +1,6 @@
 """Checks on what the host can see of a tensor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import gcd
 from typing import Any
 
@@ -14,7 +14,6 @@ ALIGNMENT = 16
 INDEX_DTYPES = (torch.int32, torch.int64)
 # A size, or the name of an axis that may have any.
 Axes = Sequence[int | str]
-TensorCheck = Callable[..., Tensor]  # `tensor` or `sizes_alone`
 
 
 def _spell(axes: Axes) -> str:
@@ -68,17 +67,6 @@ def tensor(
         raise ArgumentError(f"{name} is on {value.device}; it must be on {device} like the rest")
     if value.device.type not in ("cpu", "cuda"):
         raise ArgumentError(f"{name} is on {value.device}; it must be on a CPU or a CUDA/ROCm GPU")
-    return sizes_alone(name, value, dtypes, device, *forms)
-
-
-def sizes_alone(
-    name: str,
-    value: Any,
-    _dtypes: Sequence[torch.dtype],
-    _device: torch.device | None,
-    *forms: Axes,
-) -> Tensor:
-    """`tensor`, for one that has passed it with other sizes."""
     shape = value.shape
     if not _has_a_form(shape, forms):
         wanted = " or ".join(dict.fromkeys(map(_spell, forms)))
@@ -98,14 +86,12 @@ def optional(
         tensor(name, value, dtypes, device, *forms)
 
 
-def check_table(
-    table: Any, indptr: Any, batch: int, device: torch.device, check: TensorCheck = tensor
-) -> int:
+def check_table(table: Any, indptr: Any, batch: int, device: torch.device) -> int:
     """Gives the entries of a row, or of all where the table is flat."""
     if indptr is not None:
-        check("page_indptr", indptr, INDEX_DTYPES, device, [batch + 1], [batch])
+        tensor("page_indptr", indptr, INDEX_DTYPES, device, [batch + 1], [batch])
     form: Axes = [batch, "max_pages"] if indptr is None else ["pages of all requests"]
-    width = check("block_table", table, INDEX_DTYPES, device, form).shape[-1]
+    width = tensor("block_table", table, INDEX_DTYPES, device, form).shape[-1]
     if width >= 2**31:
         raise ArgumentError(f"block_table must have under 2**31 entries, got {width}")
     return width
@@ -120,6 +106,11 @@ def is_aligned(value: Tensor) -> bool:
     """Whether every row of the last axis starts on a 16-byte border."""
     step = gcd(*row_strides(value.shape, value.stride())) * value.itemsize
     return gcd(step, value.data_ptr()) % ALIGNMENT == 0
+
+
+def has_aligned_rows(value: Tensor) -> bool:
+    """Whether it would still be aligned with more rows on its first axis."""
+    return is_aligned(value) and value.stride(0) * value.itemsize % ALIGNMENT == 0
 
 
 def span_bytes(value: Tensor) -> int:

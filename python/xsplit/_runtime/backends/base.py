@@ -3,8 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import repeat
-from operator import is_not
 from struct import Struct
 
 from torch import Tensor
@@ -14,6 +12,7 @@ from ..._planning.launch import Launch, Step
 from ..._problem.problem import Operands, Problem
 from ..._problem.shapes import Shape
 from ..._spec import abi
+from ..._spec.operators import OPERANDS
 from ..._spec.targets import Target
 
 assert tuple(field.name for field in abi.POINTERS) == (*Operands._fields, "out", "lse", "scratch")
@@ -47,8 +46,11 @@ class Backend(ABC):
 
 
 @lru_cache(maxsize=256)
-def _pointer_struct(*present: bool) -> tuple[Struct, int]:
+def _pointer_struct(operator: str, features: frozenset[str]) -> tuple[Struct, int]:
     """With the count of the operands that are present. An absent one is zeros."""
+    present = [
+        row.name in features or (row.required and operator in row.operators) for row in OPERANDS
+    ]
     return Struct(f"<{''.join('Q' if own else '8x' for own in present)}3Q"), sum(present)
 
 
@@ -61,7 +63,7 @@ class KernelBackend(Backend):
 
     def prepare(self, problem: Problem, launch: Launch, operands: Operands) -> Runner:
         submit = self.bind(launch.steps)
-        pointers, present = _pointer_struct(*map(is_not, operands, repeat(None)))
+        pointers, present = _pointer_struct(problem.shape.operator, problem.features)
         pack, address = pointers.pack, Tensor.data_ptr
 
         def run(

@@ -1,14 +1,14 @@
 """The `cuda` and `hip` backends: hand-written kernels from an arch wheel."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
-from ..._planning.kernels import Kernel, split_kernels, split_variants
+from ..._planning.kernels import Kernel, native_variants, split_kernels
 from ..._planning.launch import Step
-from ..._problem.shapes import Shape
+from ..._problem.shapes import Shape, kernel_key
 from ..._spec.variants.variant import MERGE
 from .. import wheels
-from ..drivers.base import Driver, Function
+from ..drivers.base import Driver
 from .base import KernelBackend, Submit
 
 
@@ -18,22 +18,23 @@ class NativeBackend(KernelBackend):
         self._driver = driver
         self._wheel = wheels.find(driver.facts.arch, name)
         self.target = self._wheel.target
+        self._load = cache(partial(self._wheel.load, driver, name))
         # Loading one kernel now finds a driver that is too old while dispatch can still fall back.
         self._load(MERGE)
 
-    def _load(self, kernel: str) -> Function:
-        return self._wheel.load(self._driver, self.name, kernel)
-
     def kernels(self, shape: Shape) -> tuple[Kernel, ...]:
-        for variant in split_variants(self.name, self.target, shape):
-            self._load(variant.name)
-            if variant.folding:
-                self._load(variant.folding.finisher)
+        # All that a call may launch, since loading takes far longer than planning a new size.
+        key, own = kernel_key(shape), native_variants(self.target)
+        finishers = {v.folding.finisher for v in own.values() if key in v.serves and v.folding}
+        for name, variant in own.items():
+            if key in variant.serves or MERGE in name or name.startswith(tuple(finishers)):
+                self._load(name)
         return split_kernels(self.name, self._driver.facts, shape, self.target)
 
     def describe(self, shape: Shape) -> str:
         return f"ahead of time, from {self.target.wheel}"
 
     def bind(self, steps: Sequence[Step]) -> Submit:
-        launchers = [self._driver.bind(self._load(s.kernel), s.grid, s.scalars) for s in steps]
+        bind, load = self._driver.bind, self._load
+        launchers = [bind(load(variant.name), grid, scalars) for variant, grid, scalars in steps]
         return partial(self._driver.submit, launchers)

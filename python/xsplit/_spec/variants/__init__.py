@@ -30,12 +30,15 @@ def generated_headers() -> dict[str, str]:
 
 def macros(variant: Variant) -> dict[str, int | str]:
     """A native variant's constants, as its `config` headers read them."""
-    shape = {
+    dtypes = {f"k{key.dtype.title()}" for key in variant.serves}
+    shape: dict[str, int | str] = {
         "ROWS": variant.rows,
         "TILE": variant.tile,
         "GAP": variant.gap,
         "SPREAD_BYTES": variant.spread_bytes,
         "TAKES_GROUPS": int(variant.takes_groups),
+        "FORM": f"k{variant.form.title()}",
+        "QUERIES": dtypes.pop() if len(dtypes) == 1 else "kEither",
         "THREADS": variant.threads,
         "BLOCKS_PER_SM": variant.blocks_per_sm,
     }

@@ -1,8 +1,9 @@
 """What one compiled kernel is."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ..forms import Form
 from ..operators import FEATURES
 
 MERGE = "merge"
@@ -24,6 +25,7 @@ class Folding:
 
     spread_bytes: int  # what a spread tile leaves in scratch
     spread_cost: float  # what spreading adds to a tile's time, in tiles
+    finish_cost: float  # what a tile adds to the time of its split's finisher, in tiles
     finisher: str  # the variant that adds the tiles' results up
     finisher_dims: int  # how many dims of each row a block of the finisher holds
 
@@ -58,6 +60,7 @@ class Variant:
     # between them. Empty: a family of its own.
     family: str = ""
     folding: Folding | None = None
+    form: Form = Form.GENERAL  # plans name that one, and a launch takes the form of its call
     pace: Pace | None = None
     features: tuple[str, ...] = ()  # that it honours; it is never given a call that sets another
 
@@ -66,6 +69,12 @@ class Variant:
             raise ValueError(f"{self.name} must declare its features; see variants/features.py")
         if unknown := set(self.features) - FEATURES:
             raise ValueError(f"{self.name} declares {sorted(unknown)}, which no operator has")
+
+    def name_in(self, form: Form) -> str:
+        return self.name + "_" + form
+
+    def in_form(self, form: Form) -> "Variant":
+        return replace(self, name=self.name_in(form), form=form)
 
     @property
     def spread_bytes(self) -> int:

@@ -34,13 +34,6 @@ def _stages(target: Target, key_bytes: int) -> int:
     return 3 if key_bytes >= KIB and blocks_per_sm(target) == 2 else 2
 
 
-def _entry(target: Target, rows: int, value_dims: int) -> str:
-    """The earliest start that does not spill."""
-    if value_dims > 256:
-        return "kTwoCopies" if target.overlaps else "kGeneral"
-    return "kHurried" if rows <= 16 else "kGeneral"
-
-
 def _kernels(target: Target, cache: str, key_dims: int, value_dims: int) -> Iterator[Variant]:
     nvfp4, stored = cache == NVFP4.name, FORMATS[cache]
     key_bytes = stored.record(key_dims + value_dims).token_bytes
@@ -77,7 +70,6 @@ def _kernels(target: Target, cache: str, key_dims: int, value_dims: int) -> Iter
                     "KEY_DIMS": key_dims,
                     "VALUE_DIMS": value_dims,
                     "STAGES": stages,
-                    "ENTRY": _entry(target, rows, value_dims),
                     # The hardware takes 1 KiB of each block's share.
                     "SHARED_BUDGET": target.sm_shared_bytes // blocks - KIB,
                 },

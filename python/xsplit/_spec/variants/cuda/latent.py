@@ -11,22 +11,24 @@ from ..variant import Folding, KernelKey, Pace, Variant
 from .occupancy import blocks_per_sm
 
 LATENT_MERGE = "latent_merge"
+WEIGHTS_FINISHER = "fold/weights.cu"
 # Queries of either dtype become float16, as the cache does.
 _FP8_KEY = KernelKey("mla_decode", "float16", E4M3FN.name, 576, 512)
 _V41_KEY = KernelKey("sparse_decode", "bfloat16", V41.name, 512, 512)
 _TILE_OUTPUT_BYTES, _TILE_WEIGHTS_BYTES = 2080, 9216  # the kernels assert these sizes
-_KEYS_OF_A_SPREAD_ROW = 12  # that take as long as writing one row of a tile's output and reading it
+_KEYS_OF_A_SPREAD_ROW = 8  # that take as long as writing one row of a tile's output and reading it
 # What finishing a tile's weights takes, in tiles, by whether the cache is packed.
-_WEIGHTS_COST = {False: 2.0, True: 0.6}
-# By rows, and by whether the cache is packed: `Pace`'s three times, fitted on an H200.
+_WEIGHTS_COST = {False: 2.2, True: 1.8}
+_OUTPUT_WAIT, _WEIGHTS_WAIT = 0.03, 0.17  # `Folding.finish_cost`
+# By rows, and by whether the cache is packed: `Pace`'s three times, fitted on an H200 and an H100.
 _TIMES = {
-    (8, False): (3.2, 0.87, 2.0),
+    (8, False): (3.2, 0.91, 2.0),
     (16, False): (3.2, 1.06, 2.3),
-    (32, False): (3.3, 1.1, 2.6),
-    (64, False): (6.5, 1.58, 5.0),
-    (8, True): (1.7, 1.14, 1.4),
-    (16, True): (2.5, 1.24, 1.4),
-    (64, True): (5.5, 2.18, 4.5),
+    (32, False): (3.4, 1.45, 2.6),
+    (64, False): (6.5, 1.66, 4.7),
+    (8, True): (1.7, 1.22, 1.4),
+    (16, True): (2.9, 1.22, 1.4),
+    (64, True): (7.5, 2.45, 4.5),
 }
 
 
@@ -62,15 +64,14 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
         # A third stage of fp8 repays its later start only on 16 rows.
         stages = 3 if (rows == 16 if packed else blocks_per_sm(target) == 2) else 2
         aside = stages > 2 and (packed or rows == 32)
-        entry = "kTwoCopies" if aside and packed else "kHurried"  # the earliest that does not spill
-        own: dict[str, int | str] = {"STAGES": stages, "LOADS_ASIDE": int(aside), "ENTRY": entry}
+        own: dict[str, int | str] = {"STAGES": stages, "LOADS_ASIDE": int(aside)}
         yield Variant(
             f"{family}_r{rows}",
             "cuda",
             "latent_mma/kernel.cu",
             threads=256,
             blocks_per_sm=blocks_per_sm(target) if packed else 1,
-            defines=defines | own | {"STEP": 32},
+            defines=defines | own | {"STEP": 32, "PARKED_FOURS": 0},
             serves=_served_with(key),
             features=features_for(key),
             rows=rows,
@@ -93,54 +94,53 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
             rows=64,
             tile=64,
             gap=3 if packed else 4,
-            # Two short blocks take twice the time for a key, but start sooner, which suits lists.
-            least_rows=17 if dense else 0,
+            # Two short blocks take twice the time for a key. But they keep "v32" more exact.
+            least_rows=0 if key.cache == "v32" else 17,
             takes_groups=dense,
             pace=_pace(target, key, 64),
         )
 
 
-def _folding(
-    kernel: Variant, finisher: Variant, spread_bytes: int, spread_cost: float, dims: int
-) -> Variant:
-    # A tile of several steps needs a second output, which takes the registers of a second block.
-    crowded = finisher.tile > kernel.tile and kernel.rows > 8
+def _folding(kernel: Variant, finisher: Variant, folding: Folding) -> Variant:
     return replace(
         kernel,
         name=f"{kernel.name}_folding",
-        blocks_per_sm=1 if crowded else kernel.blocks_per_sm,
         tile=finisher.tile,
         takes_groups=False,
         gap=kernel.gap * kernel.tile // finisher.tile,
         family=f"{kernel.family or kernel.name}_folding",
-        folding=Folding(spread_bytes, spread_cost, finisher.name, dims),
+        folding=folding,
     )
 
 
-def _output_finisher(operator: str) -> Variant:
-    sparse = operator == "sparse_decode"
+def _output_finisher(key: KernelKey) -> Variant:
+    """A small call waits for a whole tile, and a larger one for the outputs of all its tiles."""
+    sparse = key.operator == "sparse_decode"
+    tile = 128 if key.cache == "v32" else 64 if sparse else 192  # by how long requests tend to be
     return Variant(
-        f"fold_{operator.removesuffix('_decode')}_outputs",
+        f"fold_{key.operator.removesuffix('_decode')}_outputs_t{tile}",
         "cuda",
         "fold/outputs.cu",
         threads=128,
-        blocks_per_sm=3 if sparse else 5,
-        defines={"SPARSE": int(sparse), "IN_FLIGHT": 20 if sparse else 8},
+        blocks_per_sm=3 if tile == 64 else 5,
+        defines={"SPARSE": int(sparse), "IN_FLIGHT": 20 if tile == 64 else 8},
         rows=1,
-        # Lists are short, and a tile of one step needs no second output in registers.
-        tile=32 if sparse else 256,
+        tile=tile,
     )
 
 
-def _folding_outputs(target: Target, key: KernelKey, kernel: Variant, finisher: Variant) -> Variant:
+def _folding_outputs(key: KernelKey, kernel: Variant) -> Variant:
+    finisher = _output_finisher(key)
     cost = kernel.rows * _KEYS_OF_A_SPREAD_ROW / finisher.tile
-    folding = _folding(kernel, finisher, kernel.rows * _TILE_OUTPUT_BYTES, cost, 512)
-    # Two of 16 rows would spill: one with a second copy, and one on sm_100 in half an SM.
-    if kernel.rows > 8 and key.cache == "v32":
-        return replace(folding, defines=folding.defines | {"ENTRY": "kGeneral"})
-    if kernel.rows > 8 and key == _V41_KEY and not target.has_wgmma:
+    spread = Folding(kernel.rows * _TILE_OUTPUT_BYTES, cost, _OUTPUT_WAIT, finisher.name, 512)
+    folding = _folding(kernel, finisher, spread)
+    if kernel.rows * kernel.blocks_per_sm <= 16:
+        return folding
+    # Two blocks must park most of their second output. "v41" has no room for that, and "v32" needs
+    # the room as L1.
+    if key.cache in ("v32", V41.name):
         return replace(folding, blocks_per_sm=1)
-    return folding
+    return replace(folding, defines=folding.defines | {"PARKED_FOURS": 6})
 
 
 def _folding_weights(key: KernelKey, kernel: Variant) -> tuple[Variant, Variant]:
@@ -148,25 +148,26 @@ def _folding_weights(key: KernelKey, kernel: Variant) -> tuple[Variant, Variant]
     finisher = replace(
         kernel,
         name=f"fold_{key.dtype if key.operator == 'mla_decode' else _family(key)}_weights",
-        source="fold/weights.cu",
-        threads=640,
+        source=WEIGHTS_FINISHER,
+        threads=672,
         serves=(),
         takes_groups=False,
         pace=None,
     )
     cost = _WEIGHTS_COST[key.cache not in HALVES]
-    return finisher, _folding(kernel, finisher, _TILE_WEIGHTS_BYTES, cost, 64)
+    spread = Folding(_TILE_WEIGHTS_BYTES, cost, _WEIGHTS_WAIT, finisher.name, 64)
+    return finisher, _folding(kernel, finisher, spread)
 
 
 def variants(target: Target) -> Iterator[Variant]:
-    finishers = {key.operator: _output_finisher(key.operator) for key in LATENT_KEYS}
-    yield from finishers.values()
+    keys = (*LATENT_KEYS, _FP8_KEY, _V41_KEY)
+    yield from dict.fromkeys(map(_output_finisher, keys))
     # Its rows are heads. It has the constants of the merge, whose arithmetic it shares.
-    yield Variant(LATENT_MERGE, "cuda", "latent_merge/kernel.cu", 128, 5, {"GUESSES": 0}, rows=4)
-    for key in (*LATENT_KEYS, _FP8_KEY, _V41_KEY):
+    yield Variant(LATENT_MERGE, "cuda", "latent_merge/kernel.cu", 128, 5, rows=4)
+    for key in keys:
         for kernel in _latent_kernels(target, key):
             yield kernel
             if kernel.rows == 64:
                 yield from _folding_weights(key, kernel)
-            elif kernel.rows <= 16:  # 32 rows leave no registers for a second output
-                yield _folding_outputs(target, key, kernel, finishers[key.operator])
+            elif kernel.rows <= 16:  # 32 rows are slow with a second output
+                yield _folding_outputs(key, kernel)
