@@ -75,7 +75,9 @@ def tree_case(
     return Case(name, shape, (length,) * levels[-1][0], shared=levels[:-1])
 
 
-def engine_case(name: str, shape: xsplit.GqaShape, *runs: tuple[int, int, int]) -> Case:
+def engine_case(
+    name: str, shape: xsplit.GqaShape | xsplit.MlaShape, *runs: tuple[int, int, int]
+) -> Case:
     """Each run is a count of requests, their keys and their queries."""
     requests = [(keys, queries) for count, keys, queries in runs for _ in range(count)]
     lens, q_lens = zip(*requests, strict=True)

@@ -91,25 +91,28 @@ def scratch() -> Study:
         yield name, partial(_scratch, shape)
 
 
-def _new_batch_sizes(_: Attempt) -> Record:
-    """The host's time for each size's first call and its second, in the median."""
-    case = engine_case("", LLAMA8, (_NEW_BATCHES, _TINY_KEYS, 1))
+def _new_sizes(shape: xsplit.GqaShape | xsplit.MlaShape, _: Attempt) -> Record:
+    """The host's time for a size's first call and for its second, in the median."""
+    case = engine_case("", shape, (_NEW_BATCHES, _DECODE_KEYS, 1))
     whole = Workload(case).calls[0]
-    plan = xsplit.plan(case.shape, max_rows=_NEW_BATCHES, device=gpu.current())
-    xsplit.decode(**whole.arguments, plan=plan)  # loads the kernels
-    samples: dict[str, list[float]] = {"first call": [], "second call": []}
+    plan = xsplit.plan(shape, max_rows=_NEW_BATCHES, device=gpu.current())
+    attend, table = getattr(xsplit, whole.operator), whole["block_table"]
+    attend(**whole.arguments, plan=plan)  # loads the kernels
+    samples: dict[str, list[float]] = {"new batch": [], "new table width": [], "second call": []}
     for batch in range(1, _NEW_BATCHES):
-        arguments = _requests(whole, case, slice(0, batch)).arguments
-        for own in samples.values():
+        new_batch = _requests(whole, case, slice(0, batch))
+        new_width = new_batch.changed(block_table=table[:batch, :-batch])
+        for own, call in zip(samples.values(), (new_batch, new_width, new_width), strict=True):
             gpu.wait()
             began = time.perf_counter()
-            xsplit.decode(**arguments, plan=plan)
+            attend(**call.arguments, plan=plan)
             own.append(1e6 * (time.perf_counter() - began))
     return {name: round(statistics.median(own), 1) for name, own in samples.items()}
 
 
 def new_batch_size() -> Study:
-    yield "llama8", _new_batch_sizes
+    for name, shape in (("llama8", LLAMA8), ("mla-h16", MLA16), ("mla-h128", MLA128)):
+        yield name, partial(_new_sizes, shape)
 
 
 STUDIES = (together_and_apart, large_batches, long_request, scratch, new_batch_size)

@@ -136,7 +136,7 @@ class Schedule {
     const int teams = clamp(divide_small(cost, least), 1, args.teams);
     const int begin = divide_small(team * cost, teams);
     total_ = cost, teams_ = teams;
-    if (kFolds && cost <= args.spread_limit) most_unspread_ = 1;
+    if (kFolds && cost <= args.spread_limit) most_unspread_ = kUnspreadKeys / kTile;
     if (team < teams) offset_ = -begin, share_ = divide_small((team + 1) * cost, teams) - begin;
     return true;
   }
@@ -162,13 +162,27 @@ class Schedule {
     // Dealt requests would share slots, and a private part needs one even when it is whole.
     if (!cuts_queries(args) && !has_groups(args) && stay_whole(args, tiles, longest))
       return deal_requests(args);
+    if (kFolds && !uneven && tiles > u32(args.spread_limit) && deal_chunks(args, longest)) return;
     if (block_y() >= teams_) return;
     gap_ = gap, total_ = tiles + gap * passes;
     // A request that fits a share would gain less from spreading than it costs the finisher.
-    if (kFolds && tiles <= u32(args.spread_limit)) most_unspread_ = gap ? share_begin(1) : 1;
+    if (kFolds && tiles <= u32(args.spread_limit))
+      most_unspread_ = max(gap ? int(share_begin(1)) : 0, kUnspreadKeys / kTile);
     const LineTiles begin = share_begin(block_y());
     share_ = share_begin(block_y() + 1) - begin;
     find_request(args, begin, first.with_gaps(gap_), load_of);
+  }
+
+  // Gives each chunk of equal requests a team, if there are enough. A share could hold the
+  // beginnings of two.
+  DEVICE bool deal_chunks(const Args& args, int tiles) {
+    const int chunk = max(args.min_tiles, divide_small(tiles - 1, args.step_splits[0]) + 1);
+    const int chunks = divide_small(tiles - 1, chunk) + 1;
+    if (args.mode != kChunked || u64(chunks) * args.batch > teams_) return false;
+    request_ = divide_small(block_y(), chunks);
+    const int begin = (block_y() - request_ * chunks) * chunk;
+    if (request_ < args.batch) offset_ = -begin, share_ = min(chunk, tiles - begin);
+    return true;
   }
 
   DEVICE static u32 evened(const Args& args, u32 teams) {

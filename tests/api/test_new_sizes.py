@@ -13,7 +13,6 @@ from xsplit._gate import Dense, Mla, Sparse
 from xsplit._planning import scalars
 from xsplit._problem.arguments import MLA, OPERATORS, SPARSE
 from xsplit._problem.call_checks import dense, sparse
-from xsplit._problem.resizing import resize_dense, resize_sparse
 from xsplit._runtime import call as runtime
 from xsplit._runtime import plans
 from xsplit._runtime.backends import base
@@ -219,9 +218,8 @@ def test_the_short_cut_accepts_only_what_the_checks_do(call, fewer, data):
     if operator is SPARSE:
         settings |= dict.fromkeys(("main_format", "extra_format"), call["main"].format)
         settings |= dict.fromkeys(("main_fp8", "extra_fp8"), call["main"].fp8)
-    resize = resize_sparse if operator is SPARSE else resize_dense
-    if resized := resize(problem, operands, settings):
-        assert resized == operator.check(operands, tuple(settings.values()))
+    if resized := operator.resize(problem, operands, (*settings.values(),)):
+        assert resized == operator.check(operands, (*settings.values(),))
 
 
 @pytest.mark.parametrize("policy", ["tuned", "pin"])

@@ -9,7 +9,7 @@ import torch
 import xsplit
 from xsplit._planning.choices import Options
 from xsplit._planning.explain import explain
-from xsplit._planning.folding import finisher_grid
+from xsplit._planning.folding import finisher_for
 from xsplit._planning.kernels import (
     native_variants,
     resident_teams,
@@ -130,7 +130,7 @@ def test_a_finisher_fills_the_gpu_whatever_the_batch(batch):
     _, problem, layout = laid_out(mla(128), "pin", batch, 4096, q_len=2)
     variants = native_variants(target_of(H100))
     folding = variants[layout.tallest.kernel.name].folding
-    across, down = finisher_grid(problem, folding, variants[folding.finisher], 2, H100.sm_count)
+    _, (across, down) = finisher_for(problem, layout.tallest, folding, variants, H100.sm_count)
     assert across * down >= 0.7 * H100.sm_count
 
 
@@ -173,3 +173,12 @@ def test_many_short_requests_are_not_cut(batch, keys):
 def test_a_request_of_one_tile_is_not_spread():
     assert not explain(H100, mla(8), PIN, [40] * 160, max_keys=512).spread_tiles
     assert not explain(H100, xsplit.SparseShape(8, "v4"), PIN, [40] * 4).route.spread_limit
+
+
+@pytest.mark.parametrize(
+    ("heads", "batch", "keys"), [(16, 32, 8000), (64, 30, 3900), (128, 21, 5900)]
+)
+def test_equal_requests_with_a_team_for_each_chunk_give_no_team_two(heads, batch, keys):
+    found = explain(H100, mla(heads), PIN, [keys] * batch)
+    teams = [split.team for splits in found.splits for split in splits]
+    assert not found.spread_tiles and len(set(teams)) == len(teams) > batch

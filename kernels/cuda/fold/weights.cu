@@ -2,9 +2,9 @@
 // tiles over its blocks. The sum must run through the tiles in order, so blocks divide its dims
 // instead.
 //
-// A block holds 64 rows and 64 dims. Two warpgroups bring the values, each warp half of a tile's,
-// and one more warp the weights. One warpgroup turns the tiles' maxima into rescales, and two more
-// multiply, with half of the dims each.
+// A block holds 64 rows and a slice of the dims. Two warpgroups bring the values, each warp half of
+// a tile's, and one more warp the weights. One warpgroup turns the tiles' maxima into rescales, and
+// two more multiply, with half of the dims each.
 #include "cuda/fold/arithmetic.cuh"
 #include "cuda/fold/spread.cuh"
 #include "cuda/fold/tile_weights.cuh"
@@ -14,19 +14,24 @@
 namespace fold {
 
 constexpr int kAdderThreads = 2 * kGroupThreads;
-constexpr int kRingStages = 3, kStageTiles = 4;
+constexpr int kBlockDims = XSPLIT_SLICE_DIMS, kBlockPanels = kBlockDims / 64;
+constexpr int kRingStages = kBlockPanels == 1 ? 3 : 2, kStageTiles = 4;
 constexpr int kFillerThreads = kStep * kStageTiles;
-constexpr int kBlockDims = 64, kGroupDims = kBlockDims / 2, kSlices = kValueDims / kBlockDims;
+constexpr int kGroupDims = kBlockDims / 2, kSlices = kValueDims / kBlockDims;
 static_assert(kThreads == kAdderThreads + kGroupThreads + kFillerThreads + kLanes);
+static_assert(kBlockPanels == 1 || (kBlockPanels == 2 && !kWidens));
+
+// From one adder's values to the other's.
+constexpr int kGroupBytes = kBlockPanels == 1 ? 2 * kGroupDims : kPanelBytes;
 
 using Sums = float[kGroupDims / 2];
 
 struct Tile {
-  char values[kPanelBytes];
+  char values[kBlockPanels * kPanelBytes];
   TileWeights weights;
 };
 
-// A row's rescale for each tile of a stage. It is negative where the tile does not count.
+// A row's rescale for each tile of a stage.
 struct alignas(16) Rescales {
   float of_tile[kStageTiles];
 };
@@ -35,7 +40,6 @@ struct FinisherMemory {
   Tile stages[kRingStages][kStageTiles];
   Rescales rescales[kRingStages][kRows];
   float2 maxima_and_sums[kRingStages][kRows];  // so far
-  bool all_count[kRingStages];
   PhaseBarrier filled[kRingStages], scaled[kRingStages], emptied[kRingStages];
 
   DEVICE void init(int stage) {
@@ -72,7 +76,9 @@ DEVICE void fill_values(const Args& args, const SpreadSplit& spread, FinisherMem
     found = keys.look_up(tile + kStageTiles, key);
     const unsigned stage = turn % kRingStages;
     shared.emptied[stage].wait((turn / kRingStages + 1) % 2);
-    if (tile < tiles) copy_values(args, own_values(stage), located, slice());
+    UNROLL for (int i = 0; i < kBlockPanels && tile < tiles; ++i) {
+      copy_values(args, own_values(stage) + i * kPanelBytes, located, kBlockPanels * slice() + i);
+    }
     if (!is_coded(slice())) {
       shared.filled[stage].await_copies();
       shared.filled[stage].arrive();
@@ -105,6 +111,13 @@ DEVICE void fill_weights(const Args& args, const SpreadSplit& spread, int live_r
   }
 }
 
+// As the split kernel does where a tile does not count. Two lanes share the row.
+DEVICE void clear_row(TileWeights& weights, int row) {
+  constexpr int kBytes = kPanelBytes / kRows / 2;
+  const uint32_t own = shared_address(weights.panel) + (2 * row + lane_id() / 2 % 2) * kBytes;
+  NO_UNROLL for (int byte = 0; byte < kBytes; byte += 16) store_shared(own + byte, uint4{});
+}
+
 DEVICE void scale(const SpreadSplit& spread, FinisherMemory& shared, unsigned turn) {
   const int row = own_row(lane_id() % 2);
   WeightFold folded;
@@ -113,37 +126,29 @@ DEVICE void scale(const SpreadSplit& spread, FinisherMemory& shared, unsigned tu
     const unsigned stage = turn % kRingStages;
     shared.filled[stage].wait(turn / kRingStages % 2);
     Rescales rescales;
-    bool all_count = true;
 #pragma unroll
     for (int i = 0; i < kStageTiles; ++i) {
-      const TileWeights& tile = shared.stages[stage][i].weights;
+      TileWeights& tile = shared.stages[stage][i].weights;
       const auto [tile_max, sum] =
           i < left ? tile.maxima_and_sums[group_thread()] : float2{kLowest, 0};
       const bool counts = folded.counts(tile_max);
       const float rescale = folded.move_to(tile_max);
       folded.sum += sum * counts;  // a product, so that NaN counts anyway
-      rescales.of_tile[i] = counts ? rescale : -1;
-      all_count &= counts;
+      rescales.of_tile[i] = rescale;
+      if (i < left && !counts) clear_row(tile, row);
     }
     const float2 max_and_sum = {folded.running_max, sum_of_row(folded.sum)};
     if (lane_id() % 4 < 2)
       shared.rescales[stage][row] = rescales, shared.maxima_and_sums[stage][row] = max_and_sum;
-    all_count = all_of_group(1, all_count);
-    if (group_thread() == 0) shared.all_count[stage] = all_count;
     fence_for_wgmma();
     shared.scaled[stage].arrive();
   }
 }
 
-// The product runs for all rows, so those for which the tile does not count are put back.
-template <bool kAllCount>
 DEVICE void add_tile(const Tile& tile, int group, float2 rescales, Sums& sums) {
   const uint64_t weights = describe_panels(shared_address(tile.weights.panel));
-  const uint64_t values = describe_panels(shared_address(tile.values) + group * 2 * kGroupDims);
-  const auto rescale_of = [&](int i) { return i % 4 < 2 ? rescales.x : rescales.y; };
-  Sums before;
-#pragma unroll
-  for (int i = 0; i < kGroupDims / 2; ++i) before[i] = sums[i], sums[i] *= rescale_of(i);
+  const uint64_t values = describe_panels(shared_address(tile.values) + group * kGroupBytes);
+  UNROLL for (int i = 0; i < kGroupDims / 2; ++i) sums[i] *= i % 4 < 2 ? rescales.x : rescales.y;
   pin(sums);
   start_wgmma([&] {
 #pragma unroll
@@ -151,10 +156,6 @@ DEVICE void add_tile(const Tile& tile, int group, float2 rescales, Sums& sums) {
       wgmma_by_columns<kWide>(sums, weights + dims_step(i), values + keys_step(i));
   });
   finish_wgmma(sums);
-#pragma unroll
-  for (int i = 0; i < kGroupDims / 2; ++i) {
-    if (!kAllCount && rescale_of(i) < 0) sums[i] = before[i];
-  }
 }
 
 // `end` is the running max and sum of own_row(lane % 2).
@@ -194,13 +195,10 @@ DEVICE void add_up(const Args& args, const SpreadSplit& spread, const RowTile& r
     const Rescales upper = shared.rescales[stage][own_row(0)],
                    lower = shared.rescales[stage][own_row(1)];
     end = shared.maxima_and_sums[stage][own_row(lane_id() % 2)];
-    const auto add_tiles = [&](auto all_count) {
-#pragma unroll
-      for (int i = 0; i < kStageTiles; ++i)
-        add_tile<all_count>(shared.stages[stage][i], group, {upper.of_tile[i], lower.of_tile[i]},
-                            sums);
-    };
-    shared.all_count[stage] ? add_tiles(Constant<true>{}) : add_tiles(Constant<false>{});
+    UNROLL for (int i = 0; i < kStageTiles; ++i) {
+      if (__any_sync(kAllLanes, i < left))
+        add_tile(shared.stages[stage][i], group, {upper.of_tile[i], lower.of_tile[i]}, sums);
+    }
     shared.emptied[stage].arrive();
   }
   write_rows(args, spread, rows, end, sums);

@@ -97,19 +97,27 @@ class Column {
     if (spans_warps()) __syncthreads();
   }
 
-  // Each way takes a token of its own, if it has one.
-  DEVICE void merge_apart(bool has_token, int token, Splits splits, RowExtras extras) const {
+  // Of the ways that share a warp.
+  DEVICE int warp_way_bits() const { return 5 - column_bits(); }
+
+  // Each group of neighbouring ways takes a token of its own, if it has one. The group is within a
+  // warp, and has a batch for each of the token's.
+  DEVICE void merge_apart(bool has_token, int token, Splits splits, int group_bits,
+                          RowExtras extras) const {
     const Row own = row(token);
-    const int base = splits.base(args_, kBatch);
+    const int member = way_ % (1u << group_bits);
+    const int base = splits.base(args_, kBatch << group_bits) + kBatch * member;
     State state;
     __all_sync(kAllLanes, splits.end - base <= 2) ? add_batch<2>(state, own, base, splits)
                                                   : add_batch<kBatch>(state, own, base, splits);
-    if (ways() > 1) add_scaled(state.out, {}, 0);  // as the other ways would make -0 into 0
-    if (has_token) write(RowPlace::final(args_, own), state, extras);
+    state.join_lanes(1 << column_bits(), 1 << group_bits);
+    // As the other ways would make -0 into 0.
+    if (group_bits < way_bits_) add_scaled(state.out, {}, 0);
+    if (has_token && member == 0) write(RowPlace::final(args_, own), state, extras);
   }
 
   DEVICE void join_and_write(RowPlace place, State state, RowExtras extras) const {
-    state.join_lanes(1 << column_bits());
+    state.join_lanes(1 << column_bits(), 1 << warp_way_bits());
     if (spans_warps()) state.join_warps();
     if (way_ == 0) write(place, state, extras);
   }

@@ -55,20 +55,22 @@ struct State {
     }
   }
 
-  // Joins the lanes that lie `columns` apart.
-  DEVICE void join_lanes(int columns) {
-    if (columns == 32) return;
+  // Joins each run of `ways` lanes that lie `columns` apart.
+  DEVICE void join_lanes(int columns, int ways) {
+    if (ways == 1) return;
+    const auto for_each_reach = [=](auto visit) {
+      UNROLL for (int reach = 16; reach >= 4; reach /= 2) {
+        if (reach >= columns && reach < columns * ways) visit(reach);
+      }
+    };
     float new_max = running_max;
-#pragma unroll
-    for (int reach = 16; reach >= 4 && reach >= columns; reach /= 2) {
-      new_max = fmaxf(new_max, __shfl_xor_sync(kAllLanes, new_max, reach));
-    }
+    for_each_reach(
+        [&](int reach) { new_max = fmaxf(new_max, __shfl_xor_sync(kAllLanes, new_max, reach)); });
     rebase(new_max);
-#pragma unroll
-    for (int reach = 16; reach >= 4 && reach >= columns; reach /= 2) {
+    for_each_reach([&](int reach) {
       const auto add = [=](float& x) { x += __shfl_xor_sync(kAllLanes, x, reach); };
       add(sum), add(out.x), add(out.y), add(out.z), add(out.w);
-    }
+    });
   }
 
   // Joins each lane with the same lane of the other warps.

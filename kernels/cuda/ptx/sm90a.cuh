@@ -85,18 +85,6 @@ DEVICE void pass_barrier(int number, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-// A barrier of one warpgroup, which returns whether all its threads say yes.
-DEVICE bool all_of_group(int barrier, bool yes) {
-  unsigned all;
-  asm volatile(
-      "{.reg .pred own, all; setp.ne.u32 own, %2, 0; bar.red.and.pred all, %1, 128, own; selp.u32 "
-      "%0, 1, 0, all;}"
-      : "=r"(all)
-      : "r"(barrier), "r"(unsigned{yes})
-      : "memory");
-  return all;
-}
-
 DEVICE float4 load_shared_four(uint32_t from) {
   float4 v;
   asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
@@ -266,6 +254,13 @@ template <Element kType>
 DEVICE void wgmma_by_columns(float (&d)[128], uint64_t a, uint64_t b) {
   XSPLIT_WGMMA("m64n256k16",
                "{" XSPLIT_NAMES_128 "}, %128, %129, 1, 1, 1, 0, 1;" : XSPLIT_128 : "l"(a), "l"(b))
+}
+
+// d[64 x 64] += a[64 x 16] * b[16 x 64]
+template <Element kType>
+DEVICE void wgmma_by_columns(float (&d)[32], uint64_t a, uint64_t b) {
+  XSPLIT_WGMMA("m64n64k16",
+               "{" XSPLIT_NAMES_32 "}, %32, %33, 1, 1, 1, 0, 1;" : XSPLIT_32(0) : "l"(a), "l"(b))
 }
 
 // d[64 x 32] += a[64 x 16] * b[16 x 32]

@@ -163,8 +163,8 @@ def cases() -> Cases:
         "fp8": Dense(lens, q_len=4, kv_dtype=_FP8, dim=64, scales="numbers"),
         "window": Dense((131, 643, 1155, 2563), q_len=6, window=512, softcap=20.0),
         "biases": Dense(lens, 4, 1, 256, q_len=5, bias_extent=100, alibi=True),
-        "h16": Mla(lens, q_len=6),
-        "h3": Mla(lens, 3, q_len=4),
+        "h16": Mla((*lens, 4099), q_len=6),
+        "h3": Mla((*lens, 4099), 3, q_len=4),
         "h64": Mla(lens, 64, q_len=4),
     }
     for name, dense in drafts.items():

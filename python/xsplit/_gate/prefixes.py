@@ -89,7 +89,7 @@ def _exact(kind: type[Dense]) -> Iterator[tuple[str, Forest, int]]:
     yield "nothing-shared", Forest.nested(base, (3, 300), (1, 9)), 0
 
 
-def _against_reference(forest: Forest, shares: bool, subject: Subject) -> float:
+def with_shared_keys(forest: Forest, shares: bool, subject: Subject) -> float:
     call = forest.build(subject.device)
     result, shared = _shared(subject, call)
     require(shared or not shares, "no key was shared")
@@ -213,7 +213,7 @@ def cases() -> Cases:
             forests.append((name, Forest.nested(kind((), q_heads=4), *levels).shuffled(), True))
         for name, forest, shares in forests:
             yield Case(
-                f"{start}/{name}", partial(_against_reference, forest, shares), forest.spec.size
+                f"{start}/{name}", partial(with_shared_keys, forest, shares), forest.spec.size
             )
         yield Case(f"{start}/stale", partial(_stale, kind), 20000, needs_gpu=True)
         yield Case(f"{start}/one-graph", partial(_one_graph, kind), 300000, needs_gpu=True)

@@ -54,6 +54,7 @@ class Subject:
     backend: str
     device: torch.device
     settings: tuple[Setting, ...] = EVERY_SETTING  # each exact and random case runs under all
+    heights: tuple[int, ...] = ()  # if any, its plans keep only the kernels of these rows
 
     def briefly(self) -> "Subject":
         """Under fewer forced split counts, for cases that are many and not about splitting."""
@@ -76,6 +77,8 @@ class Subject:
             backend=self.backend,
             **setting,
         )
+        if self.heights:
+            made = replace(made, kernels=tuple(k for k in made.kernels if k.rows in self.heights))
         if crowded:
             first = made._kernel_for(1 if problem.ragged else problem.max_q_len)
             tall = [

@@ -4,10 +4,11 @@ A variant opts in with a `Folding` record. Nothing here applies to one without.
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import gcd
 
 from .._problem.problem import Problem
+from .._spec.abi import UNSPREAD_KEYS
 from .._spec.targets import Costs
 from .._spec.variants.variant import Folding, Variant
 from .kernels import Kernel
@@ -54,7 +55,7 @@ def spread_limit(problem: Problem, route: Route, tiles: int, costs: Costs) -> in
 
     addressable = batch * tiles
     room = most_spread_tiles(kernel) // route.row_tiles - kernel.gap * batch
-    if tiles == 1:
+    if tiles <= UNSPREAD_KEYS // kernel.tile:
         return 0
     if problem.lengths_known:
         return addressable if addressable <= room and not loses(addressable) else 0
@@ -62,17 +63,22 @@ def spread_limit(problem: Problem, route: Route, tiles: int, costs: Costs) -> in
     return limit if limit >= batch else 0
 
 
-def finisher_grid(
-    problem: Problem, folding: Folding, finisher: Variant, split_limit: int, sm_count: int
-) -> tuple[int, int]:
-    """Blocks over one request's output, and over splits; the kernel strides over the rest."""
-    shape = problem.shape
-    row_blocks = ceil_div(shape.q_heads * problem.max_q_len, finisher.rows)
-    across = row_blocks * shape.value_dim // folding.finisher_dims
-    resident = max(1, finisher.blocks_per_sm * sm_count // across)
-    down = problem.batch * split_limit
-    if down > resident:
-        # A stride with few factors of the batch deals a long request's splits to many blocks.
-        strides = range(resident, max(0, resident - _STRIDES_TRIED), -1)
-        down = max(strides, key=lambda stride: stride * stride / gcd(stride, problem.batch))
-    return across, down
+def finisher_for(
+    problem: Problem, route: Route, folding: Folding, variants: Mapping[str, Variant], sm_count: int
+) -> tuple[Variant, tuple[int, int]]:
+    """The first whose blocks the device holds at once, or else the last.
+
+    Its blocks lie over one request's output, and over splits; the kernel strides over the rest.
+    """
+    shape, down = problem.shape, problem.batch * route.splits
+    for name, dims in folding.finishers:
+        finisher = variants[name]
+        across = (
+            ceil_div(shape.q_heads * route.team_tokens, finisher.rows) * shape.value_dim // dims
+        )
+        resident = max(1, finisher.blocks_per_sm * sm_count // across)
+        if down <= resident:
+            return finisher, (across, down)
+    # A stride with few factors of the batch deals a long request's splits to many blocks.
+    strides = range(resident, max(0, resident - _STRIDES_TRIED), -1)
+    return finisher, (across, max(strides, key=lambda n: n * n / gcd(n, problem.batch)))

@@ -78,8 +78,8 @@ class _Router:
 
     def _sized(self, problem: Problem, route: Route, balances: bool) -> Route:
         """`route` has the resident teams."""
-        kernel, schedule, q_lens, _, most, held, *_ = route
-        cuts = 0 < held < q_lens[-1]
+        kernel, schedule, most, held = route.kernel, route.schedule, route.teams, route.pass_tokens
+        cuts = held and held < route.q_lens[-1]
         passes = problem.batch + problem.tokens // held if cuts else problem.batch
         tiles, chunks, limit = most_tiles(problem, kernel.tile), 1, 0
         if balances:

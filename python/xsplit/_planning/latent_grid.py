@@ -11,6 +11,7 @@ from .._problem.problem import Problem
 from .._problem.shapes import Shape, group_size
 from .._spec.cache_formats import FLOAT32, FORMATS
 from .kernels import Kernel
+from .latent_rules import TALL_ROWS
 from .layout import Route
 from .merge import MOST_SPLITS_AT_ONCE
 from .rules import UNSPLIT, Balanced, ceil_div
@@ -29,8 +30,8 @@ _SHARED_SM_PACE = 0.8  # of each block's time, where several take turns on an SM
 # Where lengths are unknown: the share of its table that a request fills, and that the longest does.
 _FILL, _LONGEST_FILL = 0.66, 0.75
 # One request among short ones should not hold up the call for much longer than they do. It may have
-# this many keys, and half as many again for each block that an SM takes.
-_UNSPLIT_KEYS = 384
+# this many tiles, and more keys for each time that the others fill the GPU with tall blocks.
+_UNSPLIT_TILES, _MORE_UNSPLIT_KEYS = 8, 384
 # The share of the teams to keep so that equal requests are cut alike, and where that gains less.
 _EVEN_FIT, _LONE_FIT = 0.72, 0.85
 
@@ -57,8 +58,10 @@ class Timer:
         self._write_us = _WRITE_US * ceil_div(self._rows, route.row_tiles)
         self._start_us = start_us + self._write_us + _PASSES_US * bool(route.pass_tokens)
         self._restart_us = restart_us + self._write_us
-        self._memory_us = kernel.tile * shape.key_bytes / _BYTES_PER_US  # of a tile
         self._sms = kernel.blocks // kernel.blocks_per_sm
+        more_tiles = _MORE_UNSPLIT_KEYS / kernel.tile * ceil_div(self._rows, TALL_ROWS)
+        self._tiles_of_a_pass = more_tiles / self._sms
+        self._memory_us = kernel.tile * shape.key_bytes / _BYTES_PER_US  # of a tile
         self._crowded = kernel.blocks_per_sm * _SHARED_SM_PACE if kernel.blocks_per_sm > 1 else 1
         # Requests may be shorter than their table, and a split must still repay its partial result.
         self._guarded = Balanced(kernel.tile * (1 if self._write_us <= self._tile_us else 2))
@@ -98,8 +101,8 @@ class Timer:
         waves, spare = divmod(-(-passes * self.route.row_tiles // self._sms), per_sm)
         restarts_us = (waves - (not spare)) * self._restart_us
         if not known:
-            most_keys = _UNSPLIT_KEYS * (1 + (waves * per_sm + spare) / 2)
-            if tiles * self.route.kernel.tile > most_keys and self.route.teams > 1:
+            allowed = _UNSPLIT_TILES + passes * self._tiles_of_a_pass
+            if tiles > allowed and self.route.teams > 1:
                 return inf
             longest_us *= _LONGEST_FILL
         busy = (waves * self._crowded + spare) * line / passes * self._tile_us + restarts_us

@@ -10,7 +10,7 @@ from .._spec.forms import Form
 from .._spec.targets import Target
 from .._spec.variants import triton
 from .._spec.variants.variant import Variant
-from .folding import finisher_grid
+from .folding import finisher_for
 from .forms import form_for, is_rare
 from .kernels import native_variants, split_variants
 from .layout import Layout, Route
@@ -75,7 +75,7 @@ class Launches:
                 scalars = self._pack(step_fields(problem, layout, route, tokens), shared)
                 steps.append(Step(split, layout.grid(route), scalars))
                 if route.spread_limit:
-                    steps.append(Step(*self._finisher(problem, layout, route, split), scalars))
+                    steps.append(Step(*self._finisher(problem, route, split), scalars))
             if layout.merges:
                 steps.append(Step(*self._merge(problem, layout, len(tokens)), scalars))
         return Launch(tuple(steps), layout)
@@ -104,12 +104,12 @@ class Launches:
         )
 
     def _finisher(
-        self, problem: Problem, layout: Layout, route: Route, split: Variant
+        self, problem: Problem, route: Route, split: Variant
     ) -> tuple[Variant, tuple[int, int]]:
         assert split.folding
-        finisher = self._in_form(self._native[split.folding.finisher], split.form)
-        own, sm_count = problem.having(max_q_len=route.team_tokens), self._plan.device.sm_count
-        return finisher, finisher_grid(own, split.folding, finisher, layout.split_limit, sm_count)
+        sm_count = self._plan.device.sm_count
+        finisher, grid = finisher_for(problem, route, split.folding, self._native, sm_count)
+        return self._in_form(finisher, split.form), grid
 
     def _merge(
         self, problem: Problem, layout: Layout, tokens: int

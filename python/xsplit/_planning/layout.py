@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from .._problem.problem import Problem
 from .kernels import Kernel
-from .rules import Schedule
-from .schedule import Extent, Line, Queries, Split, deal_batch, passes_of, split_batch
+from .rules import Schedule, SplitConfig
+from .schedule import Extent, Line, Queries, Split, deal_batch, deal_chunks, passes_of, split_batch
 from .scratch import Scratch
 
 
@@ -30,10 +30,18 @@ class Route(NamedTuple):
         """The most query tokens that a team holds at once."""
         return self.pass_tokens or self.q_lens[-1]
 
-    def sized(self, schedule: Schedule, teams: int, *rest: int) -> "Route":
-        """With `rest` for the fields from `splits` on. `_replace` takes four times as long."""
-        kernel, _, q_lens, row_tiles, _, pass_tokens, *_ = self
-        return Route(kernel, schedule, q_lens, row_tiles, teams, pass_tokens, *rest)
+    def sized(
+        self,
+        schedule: Schedule,
+        teams: int,
+        splits: int,
+        spread_limit: int = 0,
+        even_teams: int = 0,
+        split_tiles: int = 0,
+    ) -> "Route":
+        """What `_replace` gives, in a fifth of the time."""
+        own = self.kernel, schedule, self.q_lens, self.row_tiles, teams, self.pass_tokens
+        return tuple.__new__(Route, (*own, splits, spread_limit, even_teams, split_tiles))
 
 
 class Pass(NamedTuple):
@@ -113,7 +121,11 @@ class Layout(NamedTuple):
             batch = deal_batch(extents, tile, teams)
         else:
             batch = split_batch(schedule, extents, tile, line, wholes)
+            equal = not route.pass_tokens and len(set(line.costs)) == 1
+            unspread = route.kernel.folds and line.length > route.spread_limit
+            if equal and unspread and len(parts) > 1 and isinstance(schedule, SplitConfig):
+                batch = deal_chunks(batch, line.teams)
         for (index, part), splits, spread in zip(
-            parts, batch, line.spread(route.spread_limit), strict=True
+            parts, batch, line.spread(route.spread_limit, tile), strict=True
         ):
             yield Pass(index, part.tokens, route, splits, spread)

@@ -52,7 +52,7 @@ def _chunk(policy: str, shape: Shape, kernel: Kernel, q_len: int) -> int:
         halves = group_size(shape) * q_len <= _HALF_ROWS and policy == "pin"
         return (_PIPELINED_TILES >> halves) * kernel.tile
     costly = isinstance(shape, MlaShape) or group_size(shape) * q_len > _MANY_ROWS
-    least = 512 if policy == "pin" and costly else 256 if is_wide(shape) else 128
+    least = 512 if policy == "pin" and costly else 256 if policy == "pin" or is_wide(shape) else 128
     keys = 1 << (max(least, 4 * _keys_per_partial(shape, q_len)) - 1).bit_length()
     return max(keys, _SMALL_KEYS_CHUNK) if shape.key_bytes <= _SMALL_KEY_BYTES else keys
 

@@ -192,8 +192,6 @@ def step_fields(problem: Problem, layout: Layout, route: Route, tokens: range) -
         "token_slots": layout.token_slots,
         "split_slots": layout.split_slots,
         "split_limit": layout.split_limit,
-    }
-    fields |= {
         "spread_limit": route.spread_limit,
         "pass_tokens": route.pass_tokens,
         "least_q_len": route.q_lens[0],
@@ -260,8 +258,8 @@ def operand_fields(operands: Operands) -> Fields:
     fields = {}
     for place, (stride, width) in _LIST_PLACES:
         if (entries := operands[place]) is not None:
-            *rows, fields[width] = entries.shape
-            fields[stride] = entries.stride(0) if rows else 0
+            fields[width] = entries.shape[-1]
+            fields[stride] = entries.stride(0) if entries.dim() == 2 else 0
     if (bias := operands.rel_bias) is not None:
         fields |= _rows("bias", bias) | {"bias_extent": bias.shape[-1]}
     if (mask := operands.draft_mask) is not None:

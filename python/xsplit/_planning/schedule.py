@@ -7,7 +7,8 @@ Under `Balanced` a share's ends cut requests; under the other rules requests are
 a split goes to the team whose share holds its first tile.
 In a ragged batch a gap precedes each request, so that a share of many short ones has fewer tiles.
 A folding kernel spreads a short line: its splits stay, but each team takes the tiles of its share.
-It does so only with requests of several tiles, and among gaps with those longer than a share.
+It does so only with the requests that are not tiny, and among gaps longer than a share. Where it
+does not spread equal requests, each chunk has a team of its own if there are enough.
 """
 
 from bisect import bisect_right
@@ -17,6 +18,7 @@ from itertools import accumulate
 from typing import NamedTuple, Self
 
 from .._problem.problem import Problem
+from .._spec.abi import UNSPREAD_KEYS
 from .rules import Balanced, Positional, Schedule, SplitConfig, ceil_div
 
 
@@ -124,7 +126,7 @@ def live_teams(
         return min(teams, total)
     # Without gaps a multiple of the batch, so that equal requests are cut at their own borders.
     step, line = 1 if gap else batch, total + gap * batch
-    return min(teams, step * max(1, line // (step * ceil_div(schedule.min_tokens, tile))))
+    return min(teams, step * max(1, line // (step * -(-schedule.min_tokens // tile))))
 
 
 class Line(NamedTuple):
@@ -171,11 +173,11 @@ class Line(NamedTuple):
         dealt = ceil_div(len(self.costs), teams) * max(self.costs)
         return (dealt - slack) * self.teams <= sum(self.costs)
 
-    def spread(self, limit: int) -> list[Counter[int]]:
+    def spread(self, limit: int, tile: int) -> list[Counter[int]]:
         """For each request that is spread, how many of its tiles each team takes."""
         if not 0 < sum(self.costs) <= limit:
             return [Counter() for _ in self.costs]
-        most_unspread = self.length // self.teams if self.gap else 1
+        most_unspread = max(self.gap and self.length // self.teams, UNSPREAD_KEYS // tile)
         return [
             Counter(map(self.team_at, place) if len(place) > most_unspread else ())
             for place in self.places()
@@ -189,6 +191,14 @@ def deal_batch(extents: Sequence[Extent], tile: int, teams: int) -> list[list[Sp
         [Split(request, request % teams, request % teams, *runs.joined(0, runs.cost))]
         for request, runs in enumerate(all_runs)
     ]
+
+
+def deal_chunks(batch: list[list[Split]], teams: int) -> list[list[Split]]:
+    """With a team for each split of these equal requests, if there are enough."""
+    each = len(batch[0])
+    if each * len(batch) > teams:
+        return batch
+    return [[s._replace(team=s.request * each + n) for n, s in enumerate(own)] for own in batch]
 
 
 def _fixed_splits(

@@ -28,9 +28,9 @@ class Operator:
         self,
         name: str,
         own_checks: Callable[[Operands, dict[str, Any]], Problem],
-        resize: Callable[[Problem, Operands, dict[str, Any]], Problem | None],
+        resize: Callable[[Problem, Operands, Settings], Problem | None],
     ) -> None:
-        self.name, self._own_checks, self._resize = name, own_checks, resize
+        self.name, self._own_checks, self.resize = name, own_checks, resize
         self.operands, self.settings = operands_of(name), settings_of(name)
         self.defaults = {argument_name(name, row.name): None for row in self.operands}
         self.defaults |= {argument_name(name, row.name): row.default for row in self.settings}
@@ -48,11 +48,6 @@ class Operator:
         fields = vars(problem) | rest
         features += [row.name for row in KERNEL_SETTINGS if fields[row.name] != row.off]
         return problem.having(**rest, features=frozenset(features))
-
-    def resize(self, problem: Problem, given: Operands, settings: Settings) -> Problem:
-        """`check`, for a call that differs from `problem` only in the sizes of its batch."""
-        values = dict(zip(self._settings, settings, strict=True))
-        return self._resize(problem, given, values) or self.check(given, settings)
 
     def checked(self, **arguments: Any) -> tuple[Problem, Operands]:
         """For callers that launch nothing. Optional arguments may be left out."""

@@ -3,9 +3,10 @@
 It accepts what engines send at every step. It refuses nothing: None leaves a call to the checks.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-from .._spec.operators import OPERANDS
+from .._spec.operators import DECODE, MLA, OPERANDS, settings_of
 from .checks.scalars import MAX_KEYS, MAX_ROWS
 from .prefixes import check_prefixes
 from .problem import Operands, Problem
@@ -15,16 +16,18 @@ _FOLLOWED = {
     *("main_lengths", "extra_indices", "extra_lengths"),
 }
 _UNFOLLOWED = frozenset(row.name for row in OPERANDS if row.has_batch_sizes) - _FOLLOWED
+_NAMES = {operator: [row.name for row in settings_of(operator)] for operator in (DECODE, MLA)}
+(_MAX_Q_LEN,) = {names.index("max_q_len") for names in _NAMES.values()}
 
 
-def resize_dense(problem: Problem, given: Operands, settings: dict[str, Any]) -> Problem | None:
+def resize_dense(problem: Problem, given: Operands, settings: Sequence[Any]) -> Problem | None:
     if given.block_table is None or not _UNFOLLOWED.isdisjoint(problem.features):
         return None
     batch, q_len, table = given.q.shape[0], problem.max_q_len, given.block_table.shape
     tokens = batch * q_len
     if problem.ragged:
         batch, tokens = given.cu_seqlens_q.shape[0] - 1, batch
-        q_len = min(int(settings["max_q_len"]), tokens)
+        q_len = min(int(settings[_MAX_Q_LEN]), tokens)
     spare = table[0] - batch if given.page_indptr is None else given.page_indptr.shape[0] - batch
     if not (
         0 <= spare <= (given.page_indptr is not None)
@@ -36,11 +39,13 @@ def resize_dense(problem: Problem, given: Operands, settings: dict[str, Any]) ->
     keys = min(table[-1] * given.k.shape[1], MAX_KEYS)
     problem = problem.having(batch=batch, tokens=tokens, max_q_len=q_len, max_keys=keys)
     if given.prefixes is not None:
-        check_prefixes(problem, given, settings)
+        check_prefixes(
+            problem, given, dict(zip(_NAMES[problem.shape.operator], settings, strict=True))
+        )
     return problem
 
 
-def resize_sparse(problem: Problem, given: Operands, _: dict[str, Any]) -> Problem | None:
+def resize_sparse(problem: Problem, given: Operands, _: Sequence[Any]) -> Problem | None:
     if not _UNFOLLOWED.isdisjoint(problem.features):
         return None
     rows = given.q.shape[0]

@@ -96,7 +96,11 @@ class _Prepared:
         if resolved:
             plan = unbounded_plan(problem.shape, problem.device, resolved, problem.features)
         self._backend, self.plan = replay(plan, problem)
-        self.overlaps = None if out is None and scratch is None else Overlaps()
+        self.overlaps = (
+            None
+            if out is None and scratch is None
+            else Overlaps(problem.shape.operator, given, out, scratch)
+        )
         # Kernels move q and out in 16-byte pieces, so odd views of them go through a copy.
         self.copies_q = not is_aligned(given.q)
         self.stages_out = out is not None and not is_aligned(out)
@@ -143,7 +147,7 @@ class _Prepared:
         made.__dict__ = self.__dict__.copy()
         made.problem, made.out_shape = problem, out_shape
         if self.overlaps is not None:
-            made.overlaps = Overlaps()
+            made.overlaps = self.overlaps.resized()
         try:
             made._bind(given, scratch)
         except BackendError:
@@ -214,15 +218,12 @@ class _Form:
         scratch: Any,
         earlier: _Prepared | None = None,
     ) -> _Prepared:
-        given, settings = (
-            tuple.__new__(Operands, self.operands(arguments)),
-            self._settings(arguments),
-        )
-        if earlier:
-            problem = self._operator.resize(earlier.problem, given, settings)
-            if resized := earlier.resized(problem, given, out, scratch):
-                return resized
-        problem = self._operator.check(given, settings)
+        given = tuple.__new__(Operands, self.operands(arguments))
+        settings = self._settings(arguments)
+        problem = earlier and self._operator.resize(earlier.problem, given, settings)
+        problem = problem or self._operator.check(given, settings)
+        if earlier and (resized := earlier.resized(problem, given, out, scratch)):
+            return resized
         return _Prepared(problem, given, out, self._common(arguments), plan, scratch)
 
 
@@ -250,8 +251,8 @@ def prepare(
     tensors = form.tensors(arguments)
     prepared, addresses = _signatures.get(plain, tensors, form.check, arguments, out, plan, scratch)
     given = tuple.__new__(Operands, form.operands(arguments))
-    if prepared.overlaps is not None and tuple(addresses) not in prepared.overlaps:
-        prepared.overlaps.refuse(binding.operator.name, given, out, scratch, addresses)
+    if prepared.overlaps is not None and tuple(addresses) not in prepared.overlaps.passed:
+        prepared.overlaps.refuse(tensors, addresses)
     return prepared, given, addresses
 
 

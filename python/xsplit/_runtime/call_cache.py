@@ -1,6 +1,7 @@
 """Remembers a value for each signature: a call's plain values, and its tensors' layouts."""
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
 from math import gcd
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
@@ -13,8 +14,18 @@ from .._problem.checks.tensors import ALIGNMENT, why_not_plain
 T = TypeVar("T")
 _Entry = tuple[Callable[..., bool], T]  # the value, behind a guard for the tensors that it suits
 
-_MOST_ENTRIES = 4096
+_MOST_ENTRIES, _MOST_RESIZED = 4096, 1024
 _shape = attrgetter("shape")
+
+
+class _Model(Generic[T]):
+    """A value, and those of the tensors that differ from its own only where they are free to."""
+
+    def __init__(self, tensors: Sequence[Tensor], free: Sequence[Free], value: T) -> None:
+        self.guard, self.value = layout_guard(tensors, free), value
+        self.sized = [own is not Free.NONE for own in free]
+        self.strided = [own is Free.ALL for own in free]
+        self.resized: dict[Hashable, T] = {}  # by those sizes and strides
 
 
 class SignatureCache(Generic[T]):
@@ -24,8 +35,7 @@ class SignatureCache(Generic[T]):
         `make` then also gets the value of earlier tensors that differed only so, if it has one.
         """
         self._free = free
-        self._models: dict[Hashable, _Entry[T]] = {}  # behind guards that leave those sizes free
-        self._resized: dict[Hashable, T] = {}  # by a model, and the sizes and strides
+        self._models: dict[Hashable, _Model[T]] = {}
         self._entries: dict[Hashable, _Entry[T]] = {}
         # For each set of plain values, the entry of the layouts that it last came with.
         self._latest: dict[Hashable, _Entry[T]] = {}
@@ -34,7 +44,6 @@ class SignatureCache(Generic[T]):
         self._entries.clear()
         self._latest.clear()
         self._models.clear()
-        self._resized.clear()
 
     def get(
         self, plain: Hashable, tensors: Sequence[Any], make: Callable[..., T], *inputs: Any
@@ -43,6 +52,7 @@ class SignatureCache(Generic[T]):
 
         If one of `tensors` is no plain tensor, nothing is remembered, and `make` must refuse it.
         """
+        addresses: list[int] = []
         try:
             # A nested tensor would abort the process inside a guard, so it passes as null.
             addresses = [0 if t.is_nested else t.data_ptr() for t in tensors]
@@ -51,18 +61,21 @@ class SignatureCache(Generic[T]):
             outline = (plain, len(tensors), *remainders)
             latest = self._latest.get(outline)
         except (AttributeError, TypeError, RuntimeError):
-            return make(*inputs), []
+            return make(*inputs), addresses
         if not (usual or all(addresses)) and any(t.is_nested for t in tensors):
             return make(*inputs), addresses
         if latest and latest[0](*tensors):
             return latest[1], addresses
-        if len(self._entries) + len(self._resized) >= _MOST_ENTRIES:
-            self.clear()
         model = self._models.get(outline)
-        if model and model[0](*tensors):
-            sizes = (model, *map(_shape, tensors), *map(Tensor.stride, tensors))
-            if (value := self._resized.get(sizes)) is None:
-                value = self._resized[sizes] = make(*inputs, model[1])
+        if model and model.guard(*tensors):
+            sizes = (
+                *map(_shape, compress(tensors, model.sized)),
+                *map(Tensor.stride, compress(tensors, model.strided)),
+            )
+            if (value := model.resized.get(sizes)) is None:
+                if len(model.resized) >= _MOST_RESIZED:
+                    model.resized.clear()
+                value = model.resized[sizes] = make(*inputs, model.value)
             else:
                 # Only now, since making a guard takes a tenth of a new size's time.
                 self._latest[outline] = layout_guard(tensors), value
@@ -86,8 +99,10 @@ class SignatureCache(Generic[T]):
             if entry and any(map(why_not_plain, tensors)):
                 return make(*inputs)
             value = make(*inputs) if entry is None else entry[1]
+            if len(self._entries) >= _MOST_ENTRIES:
+                self.clear()
             if entry is None and (free := self._free(value)):
-                self._models[outline] = layout_guard(tensors, free), value
+                self._models[outline] = _Model(tensors, free, value)
             entry = self._entries[signature] = layout_guard(tensors), value
         self._latest[outline] = entry
         return entry[1]

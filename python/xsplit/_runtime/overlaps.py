@@ -8,26 +8,42 @@ from .._errors import ArgumentError
 from .._problem.checks.overlap import Footprint, overlap
 from .._problem.checks.tensors import span_bytes
 from .._problem.problem import Operands
-from .._spec.operators import argument_name
+from .._spec.operators import OPERANDS, argument_name
 
 _MOST_REMEMBERED = 256
 
 
-class Overlaps(set[tuple[int, ...]]):
-    """The addresses that one signature has passed with: an engine has a set for each layer."""
+class Overlaps:
+    """For the calls of one signature."""
 
-    def refuse(
-        self,
-        operator: str,
-        given: Operands,
-        out: Tensor | None,
-        scratch: Tensor | None,
-        addresses: Sequence[int],
+    def __init__(
+        self, operator: str, given: Operands, out: Tensor | None, scratch: Tensor | None
     ) -> None:
-        """`addresses` are those of the tensors that are present."""
-        tensors = [each for each in (*given, out, scratch) if each is not None]
-        spans = [*map(span_bytes, tensors)]
-        for written in range(len(spans) - (out is not None) - (scratch is not None), len(spans)):
+        names = [
+            *(f"the input {argument_name(operator, row.name)}" for row in OPERANDS),
+            "out",
+            "the plan's scratch",
+        ]
+        follows_batch = [*(row.has_batch_sizes for row in OPERANDS), True, False]
+        own = zip(names, follows_batch, (*given, out, scratch), strict=True)
+        present = [each for each in own if each[-1] is not None]
+        self._names = [name for name, _, _ in present]
+        self._fixed_spans = [0 if follows else span_bytes(t) for _, follows, t in present]
+        self._written = range(
+            len(present) - (out is not None) - (scratch is not None), len(present)
+        )
+        self.passed: set[tuple[int, ...]] = set()  # an engine has a set of addresses for each layer
+
+    def resized(self) -> "Overlaps":
+        """For a signature that differs only in the sizes of its batch."""
+        made = object.__new__(Overlaps)
+        made.__dict__ = self.__dict__ | {"passed": set()}
+        return made
+
+    def refuse(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
+        """Both are those of the tensors that are present."""
+        spans = [span or span_bytes(t) for span, t in zip(self._fixed_spans, tensors, strict=True)]
+        for written in self._written:
             begin, end = addresses[written], addresses[written] + spans[written]
             for other in range(written):
                 if begin - spans[other] < addresses[other] < end and overlap(
@@ -35,16 +51,8 @@ class Overlaps(set[tuple[int, ...]]):
                     Footprint.of(tensors[other]),
                     addresses[other] - begin,
                 ):
-                    names = _names(operator, given, out)
-                    raise ArgumentError(
-                        f"{names[written]} overlaps {names[other]}; pass separate memory"
-                    )
-        if len(self) >= _MOST_REMEMBERED:
-            self.clear()
-        self.add(tuple(addresses))
-
-
-def _names(operator: str, given: Operands, out: Tensor | None) -> list[str]:
-    present = (name for name, tensor in given._asdict().items() if tensor is not None)
-    inputs = [f"the input {argument_name(operator, name)}" for name in present]
-    return [*inputs, *["out"] * (out is not None), "the plan's scratch"]
+                    names = self._names[written], self._names[other]
+                    raise ArgumentError(f"{names[0]} overlaps {names[1]}; pass separate memory")
+        if len(self.passed) >= _MOST_REMEMBERED:
+            self.passed.clear()
+        self.passed.add(tuple(addresses))

@@ -15,6 +15,7 @@ from . import cache_formats, forms, prefixes
 from .operators import OPERANDS, Holds, kernel_settings, operands_holding
 
 MAX_STEPS = 8
+UNSPREAD_KEYS = 128  # a request of no more ends sooner than a finisher would add its tiles up
 ENTRY = "xsplit_kernel"  # the symbol of every native kernel
 
 
@@ -210,7 +211,7 @@ def c_header() -> str:
         *cache_formats.c_declarations(),
         *prefixes.c_declarations(),
         *_form_declarations(),
-        f"constexpr int kMaxSteps = {MAX_STEPS};",
+        f"constexpr int kMaxSteps = {MAX_STEPS}, kUnspreadKeys = {UNSPREAD_KEYS};",
         *(f"constexpr int {_constant(mode.name)} = {mode.value};" for mode in (*Mode, *Role)),
         *(f"constexpr int {_constant(flag)} = 1 << {bit};" for bit, flag in enumerate(FLAGS)),
         "struct Args {",

@@ -25,9 +25,10 @@ class NativeBackend(KernelBackend):
     def kernels(self, shape: Shape) -> tuple[Kernel, ...]:
         # All that a call may launch, since loading takes far longer than planning a new size.
         key, own = kernel_key(shape), native_variants(self.target)
-        finishers = {v.folding.finisher for v in own.values() if key in v.serves and v.folding}
+        foldings = [v.folding for v in own.values() if key in v.serves and v.folding]
+        finishers = tuple(name for folding in foldings for name, _ in folding.finishers)
         for name, variant in own.items():
-            if key in variant.serves or MERGE in name or name.startswith(tuple(finishers)):
+            if key in variant.serves or MERGE in name or name.startswith(finishers):
                 self._load(name)
         return split_kernels(self.name, self._driver.facts, shape, self.target)
 
