@@ -88,7 +88,7 @@ def _record_path(variant: Variant, folder: Path) -> Path:
     return folder / f"{variant.backend}-{variant.name}.json"
 
 
-def _up_to_date(target: Target, variant: Variant, folder: Path) -> CodeObject | None:
+def up_to_date(target: Target, variant: Variant, folder: Path) -> CodeObject | None:
     path = _record_path(variant, folder)
     if not path.exists():
         return None
@@ -98,7 +98,7 @@ def _up_to_date(target: Target, variant: Variant, folder: Path) -> CodeObject | 
 
 
 def compile_one(target: Target, variant: Variant, folder: Path) -> CodeObject:
-    if built := _up_to_date(target, variant, folder):
+    if built := up_to_date(target, variant, folder):
         # What a user's build let pass must still fail in CI.
         record = json.loads(_record_path(variant, folder).read_text())
         _review(target, variant, built.resources, record["warnings"])
@@ -133,7 +133,7 @@ def write_manifest(target: Target, folder: Path) -> None:
     """Lists what is up to date, and removes code objects that no variant names any more."""
     kernels: dict[str, dict[str, CodeObject]] = {name: {} for name in wheel_backends(target)}
     for variant in by_name(target).values():
-        if built := _up_to_date(target, variant, folder):
+        if built := up_to_date(target, variant, folder):
             kernels[variant.backend][variant.name] = _as_launched(target, variant, built)
     known = {_record_path(variant, folder).stem for variant in by_name(target).values()}
     for path in folder.glob(f"*.{_SUFFIXES[target.backend]}"):

@@ -14,7 +14,7 @@ from xsplit._spec.targets import Target
 from xsplit._spec.version import VERSION
 
 from . import ROOT, BuildError
-from .objects import by_name
+from .objects import by_name, compile_one, up_to_date
 from .toolchain import toolchain_for
 
 # A distribution's name cannot be set from the command line, so each arch gets its own project.
@@ -34,7 +34,9 @@ entry-points."{group}" = {{ {target.name} = "xsplit_{target.name}" }}
 
 [tool.scikit-build]
 cmake.source-dir = '{root}'
-cmake.define = {{ XSPLIT_ARCH = "{target.name}", XSPLIT_KERNEL_DIR = '{kernels}' }}
+cmake.define.XSPLIT_ARCH = "{target.name}"
+cmake.define.XSPLIT_KERNEL_DIR = '{kernels}'
+cmake.define.XSPLIT_ONLY = "{only}"
 wheel = {{ packages = [], platlib = false, py-api = "py3" }}
 """
 _BINDINGS = {"cuda": "cuda-bindings", "hip": "hip-python"}
@@ -62,11 +64,24 @@ def require_compilers(target: Target, only: str = "") -> None:
         toolchain_for(backend).identify(target)
 
 
+def _to_compile(target: Target, only: str = "") -> str:
+    """`only`, or no variant if all are up to date: CMake would take minutes to ask about each."""
+    own, folder = (
+        [v for n, v in by_name(target).items() if re.search(only, n)],
+        kernel_folder(target),
+    )
+    if not all(up_to_date(target, variant, folder) for variant in own):
+        return only
+    for variant in own:
+        compile_one(target, variant, folder)  # only repeats its complaints
+    return "^$"
+
+
 def build_kernels(target: Target, only: str) -> Path:
     require_compilers(target, only)
     defines = {
         "XSPLIT_ARCH": target.name,
-        "XSPLIT_ONLY": only,
+        "XSPLIT_ONLY": _to_compile(target, only),
         "XSPLIT_KERNEL_DIR": kernel_folder(target),
         "Python_EXECUTABLE": sys.executable,
     }
@@ -89,6 +104,7 @@ def build_wheels(target: Target, dist: Path) -> list[Path]:
             group=ENTRY_POINT_GROUP,
             root=ROOT,
             kernels=kernel_folder(target),
+            only=_to_compile(target),
         )
         Path(project, "pyproject.toml").write_text(text)
         copy(ROOT / "LICENSE", project)

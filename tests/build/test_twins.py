@@ -58,7 +58,7 @@ def test_every_nvidia_wheel_serves_all_of_hoppers_that_fits(twin):
 @pytest.mark.parametrize("shared", [30_000, 50_176, 50_177, 101_376])
 def test_hopper_holds_as_many_of_a_twins_blocks_as_its_card(twin, shared, monkeypatch, tmp_path):
     used = Resources("entry", 128, 32, shared)
-    monkeypatch.setattr(objects, "_up_to_date", lambda *_: objects.CodeObject("file", "", used))
+    monkeypatch.setattr(objects, "up_to_date", lambda *_: objects.CodeObject("file", "", used))
     objects.write_manifest(twin, tmp_path)
     kernels = json.loads((tmp_path / FILE_NAME).read_text())["kernels"]["cuda"]
     claim = kernels["decode_bfloat16_d128_r8"]["resources"]["dynamic_shared_bytes"]

@@ -61,6 +61,9 @@ def test_a_planted_spill_fails(tmp_path, require_compilers):
     plant = "#undef XSPLIT_BLOCKS_PER_SM\n#define XSPLIT_BLOCKS_PER_SM 12\n"
     for source in tmp_path.glob("kernels/cuda/*/*.cu"):
         source.write_text(plant + source.read_text())
+    # Triton's kernels could come first, and take ten minutes.
+    with (tmp_path / "python/xsplit/_spec/variants/__init__.py").open("a") as table:
+        table.write("wheel_backends = lambda target: (target.backend,)\n")
     done = subprocess.run(
         [sys.executable, "-m", "perf", "static", "--targets", "sm120"],
         cwd=tmp_path,
