@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import xsplit
@@ -92,22 +92,33 @@ def scratch() -> Study:
 
 
 def _new_sizes(shape: xsplit.GqaShape | xsplit.MlaShape, _: Attempt) -> Record:
-    """The host's time for a size's first call and for its second, in the median."""
+    """The host's time for a call, in the median of many sizes."""
     case = engine_case("", shape, (_NEW_BATCHES, _DECODE_KEYS, 1))
     whole = Workload(case).calls[0]
-    plan = xsplit.plan(shape, max_rows=_NEW_BATCHES, device=gpu.current())
     attend, table = getattr(xsplit, whole.operator), whole["block_table"]
-    attend(**whole.arguments, plan=plan)  # loads the kernels
-    samples: dict[str, list[float]] = {"new batch": [], "new table width": [], "second call": []}
-    for batch in range(1, _NEW_BATCHES):
-        new_batch = _requests(whole, case, slice(0, batch))
-        new_width = new_batch.changed(block_table=table[:batch, :-batch])
-        for own, call in zip(samples.values(), (new_batch, new_width, new_width), strict=True):
-            gpu.wait()
+    batches = [_requests(whole, case, slice(0, batch)) for batch in range(1, _NEW_BATCHES)]
+    widths = [whole.changed(block_table=table[:, :-cut]) for cut in range(1, _NEW_BATCHES)]
+
+    def median(calls: list[Call], max_rows: int, wait: Callable[[], object]) -> float:
+        plan = xsplit.plan(shape, max_rows=max_rows, device=gpu.current())
+        attend(**whole.arguments, plan=plan)
+        samples = []
+        for call in calls:
+            wait()
             began = time.perf_counter()
             attend(**call.arguments, plan=plan)
-            own.append(1e6 * (time.perf_counter() - began))
-    return {name: round(statistics.median(own), 1) for name, own in samples.items()}
+            samples.append(time.perf_counter() - began)
+        return round(1e6 * statistics.median(samples), 1)
+
+    columns = {
+        "new batch size": (batches, lambda: None),
+        "new table width": (widths, lambda: None),
+        "known sizes": ([whole] * len(batches), lambda: None),
+        "new batch size, after a wait": (batches, gpu.wait),
+    }
+    # Each has a plan of another capacity, to which all sizes are new.
+    own = enumerate(columns.items(), _NEW_BATCHES)
+    return {name: median(calls, max_rows, wait) for max_rows, (name, (calls, wait)) in own}
 
 
 def new_batch_size() -> Study:

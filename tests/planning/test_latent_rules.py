@@ -9,7 +9,7 @@ import torch
 import xsplit
 from xsplit._planning.choices import Options
 from xsplit._planning.explain import explain
-from xsplit._planning.folding import finisher_for
+from xsplit._planning.folding import finisher_grid
 from xsplit._planning.kernels import (
     native_variants,
     resident_teams,
@@ -130,7 +130,8 @@ def test_a_finisher_fills_the_gpu_whatever_the_batch(batch):
     _, problem, layout = laid_out(mla(128), "pin", batch, 4096, q_len=2)
     variants = native_variants(target_of(H100))
     folding = variants[layout.tallest.kernel.name].folding
-    _, (across, down) = finisher_for(problem, layout.tallest, folding, variants, H100.sm_count)
+    finisher = variants[folding.finisher]
+    across, down = finisher_grid(problem, layout.tallest, folding, finisher, H100.sm_count)
     assert across * down >= 0.7 * H100.sm_count
 
 

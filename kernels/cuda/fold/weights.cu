@@ -2,7 +2,7 @@
 // tiles over its blocks. The sum must run through the tiles in order, so blocks divide its dims
 // instead.
 //
-// A block holds 64 rows and a slice of the dims. Two warpgroups bring the values, each warp half of
+// A block holds 64 rows and 64 dims. Two warpgroups bring the values, each warp half of
 // a tile's, and one more warp the weights. One warpgroup turns the tiles' maxima into rescales, and
 // two more multiply, with half of the dims each.
 #include "cuda/fold/arithmetic.cuh"
@@ -14,20 +14,15 @@
 namespace fold {
 
 constexpr int kAdderThreads = 2 * kGroupThreads;
-constexpr int kBlockDims = XSPLIT_SLICE_DIMS, kBlockPanels = kBlockDims / 64;
-constexpr int kRingStages = kBlockPanels == 1 ? 3 : 2, kStageTiles = 4;
+constexpr int kRingStages = 3, kStageTiles = 4;
 constexpr int kFillerThreads = kStep * kStageTiles;
-constexpr int kGroupDims = kBlockDims / 2, kSlices = kValueDims / kBlockDims;
+constexpr int kBlockDims = 64, kGroupDims = kBlockDims / 2, kSlices = kValueDims / kBlockDims;
 static_assert(kThreads == kAdderThreads + kGroupThreads + kFillerThreads + kLanes);
-static_assert(kBlockPanels == 1 || (kBlockPanels == 2 && !kWidens));
-
-// From one adder's values to the other's.
-constexpr int kGroupBytes = kBlockPanels == 1 ? 2 * kGroupDims : kPanelBytes;
 
 using Sums = float[kGroupDims / 2];
 
 struct Tile {
-  char values[kBlockPanels * kPanelBytes];
+  char values[kPanelBytes];
   TileWeights weights;
 };
 
@@ -76,9 +71,7 @@ DEVICE void fill_values(const Args& args, const SpreadSplit& spread, FinisherMem
     found = keys.look_up(tile + kStageTiles, key);
     const unsigned stage = turn % kRingStages;
     shared.emptied[stage].wait((turn / kRingStages + 1) % 2);
-    UNROLL for (int i = 0; i < kBlockPanels && tile < tiles; ++i) {
-      copy_values(args, own_values(stage) + i * kPanelBytes, located, kBlockPanels * slice() + i);
-    }
+    if (tile < tiles) copy_values(args, own_values(stage), located, slice());
     if (!is_coded(slice())) {
       shared.filled[stage].await_copies();
       shared.filled[stage].arrive();
@@ -147,7 +140,7 @@ DEVICE void scale(const SpreadSplit& spread, FinisherMemory& shared, unsigned tu
 
 DEVICE void add_tile(const Tile& tile, int group, float2 rescales, Sums& sums) {
   const uint64_t weights = describe_panels(shared_address(tile.weights.panel));
-  const uint64_t values = describe_panels(shared_address(tile.values) + group * kGroupBytes);
+  const uint64_t values = describe_panels(shared_address(tile.values) + group * 2 * kGroupDims);
   UNROLL for (int i = 0; i < kGroupDims / 2; ++i) sums[i] *= i % 4 < 2 ? rescales.x : rescales.y;
   pin(sums);
   start_wgmma([&] {

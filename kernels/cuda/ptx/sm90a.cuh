@@ -256,13 +256,6 @@ DEVICE void wgmma_by_columns(float (&d)[128], uint64_t a, uint64_t b) {
                "{" XSPLIT_NAMES_128 "}, %128, %129, 1, 1, 1, 0, 1;" : XSPLIT_128 : "l"(a), "l"(b))
 }
 
-// d[64 x 64] += a[64 x 16] * b[16 x 64]
-template <Element kType>
-DEVICE void wgmma_by_columns(float (&d)[32], uint64_t a, uint64_t b) {
-  XSPLIT_WGMMA("m64n64k16",
-               "{" XSPLIT_NAMES_32 "}, %32, %33, 1, 1, 1, 0, 1;" : XSPLIT_32(0) : "l"(a), "l"(b))
-}
-
 // d[64 x 32] += a[64 x 16] * b[16 x 32]
 template <Element kType>
 DEVICE void wgmma_by_columns(float (&d)[16], uint64_t a, uint64_t b) {

@@ -12,7 +12,7 @@ from .._spec.targets import HOPPER
 from .._spec.variants import variants
 from .._spec.variants.variant import KernelKey
 from .compare import assert_close, assert_same_bits
-from .forests import TABLE_KEYS, Forest
+from .forests import Forest
 from .inputs import Dense, Mla, Nvfp4, Sparse, Spec
 from .prefixes import with_shared_keys
 from .subject import Case, Cases, Subject
@@ -63,8 +63,6 @@ def trials(base: Spec, subject: Subject) -> Iterator[Trial]:
                 continue
             yield Trial(own, replace(base, q_len=q_len), policy)
             yield Trial(own, replace(base, q_len=(2 * q_len + 1, 1)), policy)
-            if isinstance(base, Mla) and policy == "pin":  # a wide table has another finisher
-                yield Trial(own, replace(base, q_len=q_len, table_keys=TABLE_KEYS), policy)
 
 
 def in_general_form(spec: Spec) -> Spec:

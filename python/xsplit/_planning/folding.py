@@ -4,7 +4,7 @@ A variant opts in with a `Folding` record. Nothing here applies to one without.
 """
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import gcd
 
 from .._problem.problem import Problem
@@ -63,22 +63,16 @@ def spread_limit(problem: Problem, route: Route, tiles: int, costs: Costs) -> in
     return limit if limit >= batch else 0
 
 
-def finisher_for(
-    problem: Problem, route: Route, folding: Folding, variants: Mapping[str, Variant], sm_count: int
-) -> tuple[Variant, tuple[int, int]]:
-    """The first whose blocks the device holds at once, or else the last.
-
-    Its blocks lie over one request's output, and over splits; the kernel strides over the rest.
-    """
-    shape, down = problem.shape, problem.batch * route.splits
-    for name, dims in folding.finishers:
-        finisher = variants[name]
-        across = (
-            ceil_div(shape.q_heads * route.team_tokens, finisher.rows) * shape.value_dim // dims
-        )
-        resident = max(1, finisher.blocks_per_sm * sm_count // across)
-        if down <= resident:
-            return finisher, (across, down)
+def finisher_grid(
+    problem: Problem, route: Route, folding: Folding, finisher: Variant, sm_count: int
+) -> tuple[int, int]:
+    """Blocks over one request's output, and over splits; the kernel strides over the rest."""
+    shape = problem.shape
+    row_blocks = ceil_div(shape.q_heads * route.team_tokens, finisher.rows)
+    across = row_blocks * shape.value_dim // folding.finisher_dims
+    resident = max(1, finisher.blocks_per_sm * sm_count // across)
+    if problem.batch * route.splits <= resident:
+        return across, problem.batch * route.splits
     # A stride with few factors of the batch deals a long request's splits to many blocks.
     strides = range(resident, max(0, resident - _STRIDES_TRIED), -1)
-    return finisher, (across, max(strides, key=lambda n: n * n / gcd(n, problem.batch)))
+    return across, max(strides, key=lambda stride: stride * stride / gcd(stride, problem.batch))

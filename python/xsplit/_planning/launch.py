@@ -10,7 +10,7 @@ from .._spec.forms import Form
 from .._spec.targets import Target
 from .._spec.variants import triton
 from .._spec.variants.variant import Variant
-from .folding import finisher_for
+from .folding import finisher_grid
 from .forms import form_for, is_rare
 from .kernels import native_variants, split_variants
 from .layout import Layout, Route
@@ -107,9 +107,9 @@ class Launches:
         self, problem: Problem, route: Route, split: Variant
     ) -> tuple[Variant, tuple[int, int]]:
         assert split.folding
+        finisher = self._in_form(self._native[split.folding.finisher], split.form)
         sm_count = self._plan.device.sm_count
-        finisher, grid = finisher_for(problem, route, split.folding, self._native, sm_count)
-        return self._in_form(finisher, split.form), grid
+        return finisher, finisher_grid(problem, route, split.folding, finisher, sm_count)
 
     def _merge(
         self, problem: Problem, layout: Layout, tokens: int

@@ -25,8 +25,7 @@ class NativeBackend(KernelBackend):
     def kernels(self, shape: Shape) -> tuple[Kernel, ...]:
         # All that a call may launch, since loading takes far longer than planning a new size.
         key, own = kernel_key(shape), native_variants(self.target)
-        foldings = [v.folding for v in own.values() if key in v.serves and v.folding]
-        finishers = tuple(name for folding in foldings for name, _ in folding.finishers)
+        finishers = tuple(v.folding.finisher for v in own.values() if key in v.serves and v.folding)
         for name, variant in own.items():
             if key in variant.serves or MERGE in name or name.startswith(finishers):
                 self._load(name)

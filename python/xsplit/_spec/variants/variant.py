@@ -26,8 +26,8 @@ class Folding:
     spread_bytes: int  # what a spread tile leaves in scratch
     spread_cost: float  # what spreading adds to a tile's time, in tiles
     finish_cost: float  # what a tile adds to the time of its split's finisher, in tiles
-    # The variants that add the tiles' results up, each with the dims of a row that a block holds.
-    finishers: tuple[tuple[str, int], ...]
+    finisher: str  # the variant that adds the tiles' results up
+    finisher_dims: int  # how many dims of each row a block of the finisher holds
 
 
 class Pace(NamedTuple):

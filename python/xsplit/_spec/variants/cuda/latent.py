@@ -17,8 +17,8 @@ _FP8_KEY = KernelKey("mla_decode", "float16", E4M3FN.name, 576, 512)
 _V41_KEY = KernelKey("sparse_decode", "bfloat16", V41.name, 512, 512)
 _TILE_OUTPUT_BYTES, _TILE_WEIGHTS_BYTES = 2080, 9216  # the kernels assert these sizes
 _KEYS_OF_A_SPREAD_ROW = 8  # that take as long as writing one row of a tile's output and reading it
-# What finishing a tile's weights takes, in tiles.
-_WEIGHTS_COST = 1.8
+# What finishing a tile's weights takes, in tiles, by whether the cache is packed.
+_WEIGHTS_COST = {False: 2.4, True: 1.0}
 _OUTPUT_WAIT, _WEIGHTS_WAIT = 0.03, 0.17  # `Folding.finish_cost`
 # By rows, and by whether the cache is packed: `Pace`'s three times, fitted on an H200 and an H100.
 _TIMES = {
@@ -101,13 +101,13 @@ def _latent_kernels(target: Target, key: KernelKey) -> Iterator[Variant]:
         )
 
 
-def _folding(kernel: Variant, tile: int, folding: Folding) -> Variant:
+def _folding(kernel: Variant, finisher: Variant, folding: Folding) -> Variant:
     return replace(
         kernel,
         name=f"{kernel.name}_folding",
-        tile=tile,
+        tile=finisher.tile,
         takes_groups=False,
-        gap=kernel.gap * kernel.tile // tile,
+        gap=kernel.gap * kernel.tile // finisher.tile,
         family=f"{kernel.family or kernel.name}_folding",
         folding=folding,
     )
@@ -129,11 +129,13 @@ def _output_finisher(key: KernelKey) -> Variant:
     )
 
 
-def _folding_outputs(key: KernelKey, kernel: Variant) -> Variant:
+def _folding_outputs(target: Target, key: KernelKey, kernel: Variant) -> Variant:
     finisher = _output_finisher(key)
     cost = kernel.rows * _KEYS_OF_A_SPREAD_ROW / finisher.tile
-    spread = Folding(kernel.rows * _TILE_OUTPUT_BYTES, cost, _OUTPUT_WAIT, ((finisher.name, 512),))
-    folding = _folding(kernel, finisher.tile, spread)
+    spread = Folding(kernel.rows * _TILE_OUTPUT_BYTES, cost, _OUTPUT_WAIT, finisher.name, 512)
+    folding = _folding(kernel, finisher, spread)
+    if not target.has_wgmma and (kernel.rows > 8 or key == _V41_KEY):
+        return replace(folding, blocks_per_sm=1)  # on sm_100 it would spill in half an SM
     if kernel.rows * kernel.blocks_per_sm <= 16:
         return folding
     # Two blocks must park most of their second output. "v41" has no room for that, and "v32" needs
@@ -143,25 +145,20 @@ def _folding_outputs(key: KernelKey, kernel: Variant) -> Variant:
     return replace(folding, defines=folding.defines | {"PARKED_FOURS": 6})
 
 
-def _folding_weights(key: KernelKey, kernel: Variant) -> Iterator[Variant]:
-    """The finishers, and the kernel."""
-    dense = key.operator == "mla_decode"
-    name = f"fold_{key.dtype if dense else _family(key)}_weights"
-    # Wider slices read the weights half as often, which pays once the narrow ones fill the GPU.
-    finishers = {name: 64, f"{name}_wide": 128} if dense else {name: 64}
-    for own, dims in finishers.items():
-        yield replace(
-            kernel,
-            name=own,
-            source=WEIGHTS_FINISHER,
-            threads=672,
-            defines=kernel.defines | {"SLICE_DIMS": dims},
-            serves=(),
-            takes_groups=False,
-            pace=None,
-        )
-    spread = Folding(_TILE_WEIGHTS_BYTES, _WEIGHTS_COST, _WEIGHTS_WAIT, (*finishers.items(),))
-    yield _folding(kernel, kernel.tile, spread)
+def _folding_weights(key: KernelKey, kernel: Variant) -> tuple[Variant, Variant]:
+    """The finisher, and the kernel."""
+    finisher = replace(
+        kernel,
+        name=f"fold_{key.dtype if key.operator == 'mla_decode' else _family(key)}_weights",
+        source=WEIGHTS_FINISHER,
+        threads=672,
+        serves=(),
+        takes_groups=False,
+        pace=None,
+    )
+    cost = _WEIGHTS_COST[key.cache not in HALVES]
+    spread = Folding(_TILE_WEIGHTS_BYTES, cost, _WEIGHTS_WAIT, finisher.name, 64)
+    return finisher, _folding(kernel, finisher, spread)
 
 
 def variants(target: Target) -> Iterator[Variant]:
@@ -175,4 +172,4 @@ def variants(target: Target) -> Iterator[Variant]:
             if kernel.rows == 64:
                 yield from _folding_weights(key, kernel)
             elif kernel.rows <= 16:  # 32 rows are slow with a second output
-                yield _folding_outputs(key, kernel)
+                yield _folding_outputs(target, key, kernel)
