@@ -341,15 +341,20 @@ DEVICE void attend(const Args& args, const Schedule<false>& schedule, const Requ
 
 DECLARE_SHARED(decode::BlockShared);
 
-KERNEL(args) {
+KERNEL(given) {
   using namespace decode;
+  // Where fp8 is widened without an instruction for it, the widest rows would spill by `read_anew`.
+  constexpr bool kKeepsGiven =
+      kForm == Form::kGeneral && kWidens && !kConvertsE4m3fn && kValueDims > 256;
   BlockShared& shared = *reinterpret_cast<BlockShared*>(dynamic_shared);
   const int warp = warp_id();
-  const auto work = [&](const Args& args, auto& schedule, auto& request, auto& split, auto& rows)
-                        INLINED { attend(args, schedule, request, split, rows, warp, shared); };
+  const auto work = [&](const Args& args, auto& schedule, auto& request, auto& split,
+                        auto& rows) INLINED {
+    attend(kKeepsGiven ? given : args, schedule, request, split, rows, warp, shared);
+  };
   if constexpr (kShortOfRegisters) {
-    for_each_split<false, kRuns>(args, work, ParkInWarp<false>{shared.walks[warp]});
+    for_each_split<false, kRuns>(given, work, ParkInWarp<false>{shared.walks[warp]});
   } else {
-    for_each_split<false, kRuns>(args, work);
+    for_each_split<false, kRuns>(given, work);
   }
 }
