@@ -207,6 +207,6 @@ def test_fault_planted_in_a_kernel_is_caught(field, change, name, monkeypatch, f
     monkeypatch.setattr(
         abi.ScalarPacker, "__init__", lambda self, fixed: init(self, spoiled(fixed))
     )
-    monkeypatch.setattr(abi.ScalarPacker, "pack", lambda self, a, b: pack(self, spoiled(a), b))
+    monkeypatch.setattr(abi.ScalarPacker, "pack", lambda self, own: pack(self, spoiled(own)))
     with pytest.raises(GateFailure):
         CASES[name].run(on_gpu())

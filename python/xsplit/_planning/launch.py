@@ -16,7 +16,7 @@ from .kernels import native_variants, split_variants
 from .layout import Layout, Route
 from .merge import NativeMerges, triton_merge
 from .plan import Plan, layout_for
-from .scalars import fixed_fields, grouped_fields, operand_fields, row_fields, step_fields
+from .scalars import fill_grouped, fill_operands, fill_step, fixed_fields, row_fields
 from .scratch import Scratch
 
 
@@ -52,11 +52,15 @@ class Launches:
     ) -> None:
         self._plan, self._target = plan, target
         fixed = fixed_fields(problem, operands) | row_fields(operands.q, out)
-        self._pack, self._flags = abi.ScalarPacker(fixed).pack, fixed["flags"]
+        self._packer, self._flags = abi.ScalarPacker(fixed), fixed["flags"]
         self._is_rare = is_rare(problem, self._flags)
         self._native = native_variants(target)
         self._merges = NativeMerges(plan.shape, target, plan.device.sm_count)
         self._splits = {v.name: v for v in split_variants(plan.backend, target, plan.shape)}
+        self._forms = {
+            name: {form: self._in_form(variant, form) for form in Form}
+            for name, variant in self._splits.items()
+        }
 
     def launch(self, problem: Problem, operands: Operands) -> Launch:
         """Any groups. Then in each round, each route's split kernel and finisher, and the merge."""
@@ -64,15 +68,17 @@ class Launches:
         if self._plan.backend == "torch":
             split = self._splits[layout.tallest.kernel.name]
             return Launch((Step(split, layout.grid(layout.tallest), b""),), layout)
-        shared = operand_fields(operands)
+        fields, pack = self._packer.blank.copy(), self._packer.pack
+        fill_operands(fields, operands)
         if groups := layout.groups:
             split = self._split(problem, layout, groups.route, operands)
-            scalars = self._pack(grouped_fields(problem, layout, groups), shared)
-            steps.append(Step(split, layout.grid(groups.route), scalars))
+            fill_grouped(fields, problem, layout, groups)
+            steps.append(Step(split, layout.grid(groups.route), pack(fields)))
         for tokens in layout.rounds:
             for route in layout.routes:
                 split = self._split(problem, layout, route, operands)
-                scalars = self._pack(step_fields(problem, layout, route, tokens), shared)
+                fill_step(fields, problem, layout, route, tokens)
+                scalars = pack(fields)
                 steps.append(Step(split, layout.grid(route), scalars))
                 if route.spread_limit:
                     steps.append(Step(*self._finisher(problem, route, split), scalars))
@@ -87,7 +93,7 @@ class Launches:
             return self._adapted(variant, operands, grouped)
         if self._is_rare:
             return variant
-        return self._in_form(variant, form_for(problem, layout, route, self._flags))
+        return self._forms[variant.name][form_for(problem, layout, route, self._flags)]
 
     def _in_form(self, variant: Variant, form: Form) -> Variant:
         return self._native.get(variant.name_in(form), variant)

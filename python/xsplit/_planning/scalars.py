@@ -171,51 +171,39 @@ def _schedule_fields(schedule: Schedule, tile: int) -> abi.Scalars:
     }
 
 
-def step_fields(problem: Problem, layout: Layout, route: Route, tokens: range) -> Fields:
+def fill_step(
+    fields: Fields, problem: Problem, layout: Layout, route: Route, tokens: range
+) -> None:
     """Those of `abi.SCALARS` that follow from the sizes of a call, for one route and round."""
     shape, scratch = problem.shape, layout.scratch
     # Kernels number slots from token 0, and each round's first token takes the first slot.
     skipped_bytes = tokens.start and tokens.start * layout.token_slots * shape.q_heads * 4
-    fields = {
-        "partial_lse_offset": scratch.lse_offset - skipped_bytes,
-        "partial_out_offset": scratch.out_offset - skipped_bytes * shape.value_dim,
-        "place_offset": scratch.place_offset,
-        "tile_result_offset": scratch.tile_result_offset,
-        "batch": problem.batch,
-        "tokens": problem.tokens,
-        "batch_tokens": 1 if problem.ragged else problem.max_q_len,
-        "max_q_len": problem.max_q_len,
-        "max_keys": problem.max_keys,
-        "max_extra_keys": problem.max_extra_keys,
-        "merges": scratch.size > 0,
-        "merge_ways": layout.merge_ways,
-        "token_slots": layout.token_slots,
-        "split_slots": layout.split_slots,
-        "split_limit": layout.split_limit,
-        "spread_limit": route.spread_limit,
-        "pass_tokens": route.pass_tokens,
-        "least_q_len": route.q_lens[0],
-        "most_q_len": route.q_lens[-1],
-        "token_begin": tokens.start,
-        "token_end": tokens.stop,
-        "teams": route.teams,
-        "even_teams": route.even_teams or route.teams,
-        "split_tiles": route.split_tiles,
-        "row_tiles": route.row_tiles,
-    }
+    fields["partial_lse_offset"] = scratch.lse_offset - skipped_bytes
+    fields["partial_out_offset"] = scratch.out_offset - skipped_bytes * shape.value_dim
+    fields["place_offset"] = scratch.place_offset
+    fields["tile_result_offset"] = scratch.tile_result_offset
+    fields["batch"], fields["tokens"] = problem.batch, problem.tokens
+    fields["batch_tokens"] = 1 if problem.ragged else problem.max_q_len
+    fields["max_q_len"] = problem.max_q_len
+    fields["max_keys"], fields["max_extra_keys"] = problem.max_keys, problem.max_extra_keys
+    fields["merges"], fields["merge_ways"] = scratch.size > 0, layout.merge_ways
+    fields["token_slots"], fields["split_slots"] = layout.token_slots, layout.split_slots
+    fields["split_limit"], fields["spread_limit"] = layout.split_limit, route.spread_limit
+    fields["least_q_len"], fields["most_q_len"] = route.q_lens[0], route.q_lens[-1]
+    fields["token_begin"], fields["token_end"] = tokens.start, tokens.stop
+    fields["teams"], fields["even_teams"] = route.teams, route.even_teams or route.teams
+    fields["pass_tokens"], fields["row_tiles"] = route.pass_tokens, route.row_tiles
+    fields["split_tiles"] = route.split_tiles
     fields |= _schedule_fields(route.schedule, route.kernel.tile)
     if "prefixes" in problem.features:
         fields |= _prefix_fields(layout.groups)
-    return fields
 
 
-def grouped_fields(problem: Problem, layout: Layout, groups: Groups) -> Fields:
-    """`step_fields` for the launch of the groups."""
-    return step_fields(problem, layout, groups.route, range(groups.tokens.stop)) | {
-        "role": abi.Role.GROUPED,
-        "split_slots": groups.route.pass_tokens,
-        "split_limit": groups.route.splits,
-    }
+def fill_grouped(fields: Fields, problem: Problem, layout: Layout, groups: Groups) -> None:
+    """`fill_step` for the launch of the groups."""
+    fill_step(fields, problem, layout, groups.route, range(groups.tokens.stop))
+    fields["role"] = abi.Role.GROUPED
+    fields["split_slots"], fields["split_limit"] = groups.route.pass_tokens, groups.route.splits
 
 
 def _prefix_fields(groups: Groups | None) -> Fields:
@@ -253,9 +241,8 @@ def row_fields(q: Tensor, out: Tensor) -> Fields:
     return fields
 
 
-def operand_fields(operands: Operands) -> Fields:
+def fill_operands(fields: Fields, operands: Operands) -> None:
     """The sizes and strides of the other tensors that follow the batch."""
-    fields = {}
     for place, (stride, width) in _LIST_PLACES:
         if (entries := operands[place]) is not None:
             fields[width] = entries.shape[-1]
@@ -264,4 +251,3 @@ def operand_fields(operands: Operands) -> Fields:
         fields |= _rows("bias", bias) | {"bias_extent": bias.shape[-1]}
     if (mask := operands.draft_mask) is not None:
         fields.update(zip(_MASK, row_strides(mask.shape, mask.stride()), strict=True))
-    return fields

@@ -42,5 +42,5 @@ class Problem(_Settings):
     def having(self, **fields: Any) -> Self:
         """What `dataclasses.replace` gives, in a tenth of the time."""
         made = object.__new__(type(self))
-        made.__dict__.update(self.__dict__, **fields)
+        object.__setattr__(made, "__dict__", self.__dict__ | fields)
         return made

@@ -168,16 +168,16 @@ class ScalarPacker:
 
     def __init__(self, fixed: Scalars) -> None:
         runs, self._values, self._struct = _runs(frozenset(fixed))
-        self._packed = {
+        packed = {
             number: struct.pack("<" + "".join(map(_code, run)), *(fixed[f.name] for f in run))
             for number, run in runs.items()
         }
+        # With all its keys, since a dict that grows takes longer to fill than to pack.
+        self.blank: dict[Any, Any] = {f.name: None for f in SCALARS if f.name not in fixed} | packed
 
-    def pack(self, own: dict[Any, Any], shared: Scalars) -> bytes:
-        """The other fields are in `own`, which it spoils, and in `shared`."""
-        own |= shared
-        own |= self._packed
-        return self._struct.pack(*self._values(own))
+    def pack(self, fields: dict[Any, Any]) -> bytes:
+        """`fields` is a copy of `blank`, filled in."""
+        return self._struct.pack(*self._values(fields))
 
 
 def _constant(name: str) -> str:

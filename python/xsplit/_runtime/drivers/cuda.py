@@ -4,7 +4,6 @@ import ctypes
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any
 
 from ..._errors import BackendError
@@ -18,7 +17,7 @@ except ImportError as error:
     raise BackendError(f"{error}; run `pip install cuda-bindings`") from error
 
 _MAX_ARGUMENT_BYTES = 4096
-_MAX_STREAMS_REMEMBERED = 64
+_MOST_CONFIGS = 4096
 _TOO_OLD = (
     cu.CUresult.CUDA_ERROR_INVALID_IMAGE,
     cu.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU,
@@ -38,51 +37,40 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-class _ArgumentBuffer(threading.local):
-    """One for each thread, since the driver reads it while the GIL is released."""
+class _Configs(dict[tuple[Function, int], Any]):
+    """Launch configurations by function and stream. Each launch fills in its grid."""
 
-    def __init__(self) -> None:
-        self.data = ctypes.create_string_buffer(_MAX_ARGUMENT_BYTES)
-        self.size = ctypes.c_size_t()
-        self.options = (ctypes.c_void_p * 5)(
-            cu.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT,
-            ctypes.addressof(self.data),
-            cu.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT,
-            ctypes.addressof(self.size),
-            cu.CU_LAUNCH_PARAM_END_AS_INT,
-        )
-        self.parts = self.data, self.size, ctypes.addressof(self.options)
-
-    def fill(self, arguments: bytes) -> int:
-        data, size, options = self.parts  # one lookup, since a thread's own attributes are slow
-        data.raw, size.value = arguments, len(arguments)
-        return options
-
-
-class _Configs(dict[int, Any]):
-    """Launch configurations by stream. None changes once made, so threads can share them."""
-
-    __slots__ = ("function", "grid")
-
-    def __init__(self, function: Function, grid: tuple[int, int]) -> None:
-        self.function, self.grid = function, grid
-
-    def __missing__(self, stream: int) -> Any:
+    def __missing__(self, key: tuple[Function, int]) -> Any:
+        function, stream = key
         config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *self.grid, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = self.function.threads, 1, 1
-        config.sharedMemBytes = self.function.shared_bytes
+        config.blockDimX, config.blockDimY, config.blockDimZ = function.threads, 1, 1
+        config.gridDimZ, config.sharedMemBytes = 1, function.shared_bytes
         config.hStream = cu.CUstream(stream)
-        if self.function.overlaps:
+        if function.overlaps:
             config.attrs, config.numAttrs = [_OVERLAP], 1
-        if len(self) >= _MAX_STREAMS_REMEMBERED:
+        if len(self) >= _MOST_CONFIGS:
             self.clear()
-        self[stream] = config
+        self[key] = config
         return config
 
 
-_configs = lru_cache(maxsize=1024)(_Configs)  # batches of many sizes have the same grid
-_Launcher = tuple[_Configs, Any, bytes]  # with the function's handle and the scalars
+class _LaunchMemory(threading.local):
+    """One for each thread, since the driver reads it while the GIL is released."""
+
+    def __init__(self) -> None:
+        arguments, size = ctypes.create_string_buffer(_MAX_ARGUMENT_BYTES), ctypes.c_size_t()
+        self._options = (ctypes.c_void_p * 5)(
+            cu.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT,
+            ctypes.addressof(arguments),
+            cu.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT,
+            ctypes.addressof(size),
+            cu.CU_LAUNCH_PARAM_END_AS_INT,
+        )
+        # Together, since a thread's own attributes are slow to look up.
+        self.parts = _Configs(), arguments, size, ctypes.addressof(self._options)
+
+
+_Launcher = tuple[Function, tuple[int, int], bytes]
 
 
 class CudaDriver:
@@ -91,7 +79,7 @@ class CudaDriver:
     def __init__(self, index: int, facts: DeviceFacts) -> None:
         self.facts = facts
         self._current_stream = stream_reader(index)
-        self._buffer = _ArgumentBuffer()
+        self._memory = _LaunchMemory()
         _checked(cu.cuInit(0))
         self._context = _checked(cu.cuDevicePrimaryCtxRetain(_checked(cu.cuDeviceGet(index))))
         self._context_id = int(self._context)
@@ -119,7 +107,7 @@ class CudaDriver:
             cu.cuThreadExchangeStreamCaptureMode(previous)
 
     def bind(self, function: Function, grid: tuple[int, int], scalars: bytes) -> _Launcher:
-        return _configs(function, grid), function.handle, scalars
+        return function, grid, scalars
 
     def submit(self, launchers: Sequence[_Launcher], pointers: bytes) -> None:
         # Another device may be current, or none on a thread that has not used CUDA yet.
@@ -130,12 +118,14 @@ class CudaDriver:
                 self._launch(launchers, pointers)
 
     def _launch(self, launchers: Sequence[_Launcher], pointers: bytes) -> None:
-        stream = self._current_stream()
-        filled = None
-        for configs, handle, scalars in launchers:
+        configs, arguments, size, options = self._memory.parts
+        stream, filled = self._current_stream(), None
+        for function, grid, scalars in launchers:
             if scalars != filled:
                 filled = scalars
-                options = self._buffer.fill(pointers + filled)
-            result = cu.cuLaunchKernelEx(configs[stream], handle, 0, options)
+                arguments.raw, size.value = pointers + scalars, len(pointers) + len(scalars)
+            config = configs[function, stream]
+            config.gridDimX, config.gridDimY = grid
+            result = cu.cuLaunchKernelEx(config, function.handle, 0, options)
             if result[0]:
                 _checked(result)
