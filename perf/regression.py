@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import PerfError
+from .case import DROP_IN
 from .summary import FLOOR, OURS, PINNED, TRITON
 
 # What a call ran on, by a report's version. Version 1 holds the plan's kernel for one query a
@@ -40,7 +41,8 @@ def slowdowns(report: dict[str, Any], baseline: dict[str, Any]) -> list[str]:
     traced = _TRACED[baseline["version"]]
     for case in shared:
         new, old = (run["cases"][case]["results"] for run in (report, baseline))
+        names = [OURS] if report["cases"][case]["group"] == DROP_IN else [OURS, PINNED]
         # Either run may have been made without --triton.
-        for name in (OURS, PINNED, TRITON) if TRITON in new and TRITON in old else (OURS, PINNED):
+        for name in names + [TRITON] * (TRITON in new and TRITON in old):
             found += [f"{case}: {name} {text}" for text in _complaints(name, new, old, traced)]
     return found

@@ -173,6 +173,11 @@ def test_a_version_1_baseline_is_compared_where_it_can_be(baseline):
     assert "qwen3-b1-512: xsplit takes" in regression.slowdowns(report, old)[0]
 
 
+def test_each_published_survey_passes_against_itself():
+    surveys = [reports.read(path, "survey") for path in reports.RESULTS.glob("survey-*.json")]
+    assert surveys and not any(regression.slowdowns(survey, survey) for survey in surveys)
+
+
 def test_what_counts_as_a_regression(baseline):
     def changed(names, factor=1.0, **fields):
         report = copy.deepcopy(baseline)
