@@ -42,7 +42,12 @@ def test_long_queries_run_in_passes(emulate, name, policy):
 
 
 @pytest.mark.parametrize(
-    "spec", [BASE, SPECS["equal-queries"], Sparse((300, 0, 33) * 9, (70, 9, 0) * 9, 8, "v4")]
+    "spec",
+    [
+        BASE,
+        replace(SPECS["equal-queries"], lens=(1300, 75)),
+        Sparse((300, 0, 33) * 9, (70, 9, 0) * 9, 8, "v4"),
+    ],
 )
 @pytest.mark.parametrize("policy", ["tuned", "pin", "per_token"])
 def test_rounds_share_scratch_and_change_no_invariant_bit(
@@ -51,7 +56,13 @@ def test_rounds_share_scratch_and_change_no_invariant_bit(
     driver, call = emulate("gfx942"), spec.build(CPU)
     at_once, launches = run(call, policy=policy), len(driver.launched)
     fresh_dispatch()
-    monkeypatch.setattr(grid, "_rounds", lambda tokens, _, of=grid._rounds: of(tokens, 23))
+
+    def with_room_for_23_tokens(grids, *sizes, slots=grid.Grids._slots):
+        of_a_token, _, of_teams, _ = found = slots(grids, *sizes)
+        grids._most_slots = 23 * of_a_token + of_teams
+        return found
+
+    monkeypatch.setattr(grid.Grids, "_slots", with_room_for_23_tokens)
     in_rounds = run(call, policy=policy)
     assert len(driver.launched) - launches > launches
     if policy != "tuned":
