@@ -26,7 +26,7 @@ class Overlaps:
         ]
         follows_batch = [*(row.has_batch_sizes for row in OPERANDS), True, False]
         own = zip(names, follows_batch, (*given, out, scratch), strict=True)
-        present = [each for each in own if each[-1] is not None]
+        present = [(name, follows, t) for name, follows, t in own if t is not None]
         self._names = [name for name, _, _ in present]
         self._fixed_spans = [0 if follows else span_bytes(t) for _, follows, t in present]
         self._written = range(
