@@ -56,7 +56,7 @@ class Timer:
         self.route, self._held = route, route.team_tokens
         self._rows = group_size(shape) * self._held  # of a team
         self._write_us = _WRITE_US * ceil_div(self._rows, route.row_tiles)
-        self.start_us = start_us + self._write_us + _PASSES_US * bool(route.pass_tokens)
+        self._start_us = start_us + self._write_us + _PASSES_US * bool(route.pass_tokens)
         self._restart_us = restart_us + self._write_us
         self._sms = kernel.blocks // kernel.blocks_per_sm
         more_tiles = _MORE_UNSPLIT_KEYS / kernel.tile * ceil_div(self._rows, TALL_ROWS)
@@ -67,7 +67,6 @@ class Timer:
             kernel.tile * shape.key_bytes / _BYTES_PER_US,
             self._crowded * self._tile_us * route.row_tiles / kernel.blocks,
         )
-        self.least_pair_us = self._least_us / (kernel.tile * self._held)  # of a token and a key
         # Requests may be shorter than their table, and a split must still repay its partial result.
         self._guarded = Balanced(kernel.tile * (1 if self._write_us <= self._tile_us else 2))
         self._finest = Balanced(kernel.tile)
@@ -79,6 +78,9 @@ class Timer:
         tiles = most_tiles(problem, route.kernel.tile)
         line = passes * tiles * (1 if known else _FILL)
         least_us = self._least_us * line
+        if self._start_us + least_us >= to_beat:
+            return None
+
         us, chosen = self._whole_us(passes, line, tiles, least_us, known), 0
         most = min(route.teams, passes * min(tiles, MOST_SPLITS_AT_ONCE))
         aligned = most // passes * passes if passes > 1 else even_teams(most, 1, _LONE_FIT)
@@ -91,9 +93,9 @@ class Timer:
             most = most if passes > 1 else aligned
             if (own := self._split_us(min(most, ceil(line)), passes, line, least_us, False)) < us:
                 us, chosen = own, most
-        if self.start_us + us >= to_beat:
+        if self._start_us + us >= to_beat:
             return None
-        return self.start_us + us, self._route(passes, chosen, known)
+        return self._start_us + us, self._route(passes, chosen, known)
 
     def _whole_us(
         self, passes: int, line: float, tiles: int, least_us: float, known: bool
@@ -143,9 +145,7 @@ class Timer:
 
 def fastest(timers: Sequence[Timer], problem: Problem) -> Route:
     least_us, best = inf, timers[0].route
-    pairs = problem.tokens * most_tiles(problem, 1) * (1 if problem.lengths_known else _FILL)
     for timer in timers:
-        may_win = timer.start_us + timer.least_pair_us * pairs < least_us
-        if may_win and (found := timer.fastest(problem, least_us)):
+        if found := timer.fastest(problem, least_us):
             least_us, best = found
     return best

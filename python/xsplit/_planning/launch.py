@@ -57,10 +57,6 @@ class Launches:
         self._native = native_variants(target)
         self._merges = NativeMerges(plan.shape, target, plan.device.sm_count)
         self._splits = {v.name: v for v in split_variants(plan.backend, target, plan.shape)}
-        self._forms = {
-            name: {form: self._in_form(variant, form) for form in Form}
-            for name, variant in self._splits.items()
-        }
 
     def launch(self, problem: Problem, operands: Operands) -> Launch:
         """Any groups. Then in each round, each route's split kernel and finisher, and the merge."""
@@ -93,7 +89,7 @@ class Launches:
             return self._adapted(variant, operands, grouped)
         if self._is_rare:
             return variant
-        return self._forms[variant.name][form_for(problem, layout, route, self._flags)]
+        return self._in_form(variant, form_for(problem, layout, route, self._flags))
 
     def _in_form(self, variant: Variant, form: Form) -> Variant:
         return self._native.get(variant.name_in(form), variant)
