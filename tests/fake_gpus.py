@@ -29,11 +29,8 @@ class FakeDriver:
         self.loaded.append(image)
         return image
 
-    def bind(self, function, grid, scalars):
-        return function
-
     def submit(self, launchers, pointers):
-        self.launched += launchers
+        self.launched += [function for function, _, _ in launchers]
 
 
 class Machine:

@@ -56,7 +56,7 @@ def _run(
             result = run_as_torch_op(binding.operator, given, settings, out, common, plan)
     else:
         prepared, given, addresses = prepare(binding, arguments, out, plan, scratch)
-        if not (prepared.requires_grad and torch.is_grad_enabled()):
+        if not (prepared.series.requires_grad and torch.is_grad_enabled()):
             return prepared.run(given, addresses, out, scratch)
         with torch.no_grad():
             result = prepared.run(given, addresses, out, scratch)

@@ -99,15 +99,15 @@ def test_loads_and_launches_reach_torchs_runtime_device_and_stream(runtime):
 import os
 gpu = driver()
 function = Function(gpu.load(b"hsaco", "entry", 0), 256, 1024, False)
-steps = [gpu.bind(function, (8, 38), b"arguments"), gpu.bind(function, (2, 1), b"one")]
+steps = [(function, (8, 38), b"arguments"), (function, (2, 1), b"one")]
 gpu.submit(steps, b"long ")
 attempt(lambda: gpu.load(b"other", "entry", 0))
-attempt(lambda: gpu.submit([gpu.bind(function, (0, 1), b"")], b""))
+attempt(lambda: gpu.submit([(function, (0, 1), b"")], b""))
 device = ctypes.c_int(-1)
 runtimes[0].hipGetDevice(ctypes.byref(device))
 print("left on", device.value, os.path.basename(os.environ["ROCM_PATH"]), flush=True)
 runtimes[0].hipSetDevice(3)
-gpu.submit([gpu.bind(function, (1, 1), b"")], b"short")
+gpu.submit([(function, (1, 1), b"")], b"short")
 """
     launch = "launch 0x20 on 3: {},1 of 256,1,1, lds 1024, stream 0x7f0000000003, {}".format
     assert run_script(script, runtime("system").parents[1], runtime("torch")) == [

@@ -6,7 +6,7 @@ import torch
 import xsplit
 from xsplit._gate import Dense, Mla, Sparse, assert_close
 from xsplit._planning.scalars import fixed_fields
-from xsplit._runtime import call as runtime
+from xsplit._runtime import prepared
 from xsplit._spec import abi
 
 CPU = torch.device("cpu")
@@ -33,7 +33,7 @@ def test_a_tiny_softcap_levels_the_scores(cap):
 @pytest.mark.parametrize("kind", [Dense, Mla])
 @pytest.mark.parametrize("page", [-1, 2**30])
 def test_the_torch_backend_hides_a_page_outside_the_cache(kind, page, monkeypatch):
-    monkeypatch.setattr(runtime, "check_values", lambda problem, given: None)  # as on a GPU
+    monkeypatch.setattr(prepared, "check_values", lambda problem, given: None)  # as on a GPU
     call = kind((32, 7), page=16).build(CPU)
     want = call.changed(seq_lens=call["seq_lens"].clamp(max=16)).reference()
     call["block_table"][0, 1] = page

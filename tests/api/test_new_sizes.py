@@ -14,7 +14,7 @@ from xsplit._planning import scalars
 from xsplit._problem.arguments import MLA, OPERATORS, SPARSE
 from xsplit._problem.call_checks import dense, sparse
 from xsplit._runtime import call as runtime
-from xsplit._runtime import plans
+from xsplit._runtime import plans, prepared
 from xsplit._runtime.backends import base
 
 CPU = torch.device("cpu")
@@ -47,13 +47,13 @@ def launched(monkeypatch, tmp_path, fresh_dispatch):
     machine = Machine(monkeypatch, tmp_path)
     gpu = machine.plug("sm_90", 132)
     machine.install("sm90")
-    gpu.bind = lambda function, grid, scalars: (function.handle, grid, scalars)
+    gpu.submit = lambda launchers, _: gpu.launched.extend((f.handle, *own) for f, *own in launchers)
     return gpu.launched
 
 
 def forget_everything():
     runtime.forget_signatures()
-    for module in (runtime, base, scalars, dense, sparse):
+    for module in (runtime, prepared, base, scalars, dense, sparse):
         for value in vars(module).values():
             if hasattr(value, "cache_clear"):
                 value.cache_clear()

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import xsplit
 from xsplit._gate import assert_same_bits
-from xsplit._runtime import call, small
+from xsplit._runtime import prepared, small
 
 QUARTER_TURN = torch.tensor([[1.0, 1, 0, 0], [0, 0, 1, 1]])  # at position 1
 
@@ -120,7 +120,7 @@ def test_the_drop_in_appends_in_one_launch(monkeypatch, tmp_path, fresh_dispatch
     machine.install("sm90")
     monkeypatch.setattr(small, "wants_kernel", lambda device, backend: True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    monkeypatch.setattr(call, "check_values", lambda problem, given: None)
+    monkeypatch.setattr(prepared, "check_values", lambda problem, given: None)
     with profile(activities=[ProfilerActivity.CPU]) as seen:
         step()
     launched = [function.handle.decode().split()[-1].split("_")[0] for function in driver.launched]

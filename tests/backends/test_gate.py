@@ -164,8 +164,8 @@ def never_split(patch):
     run = torch_split._run
 
     def unsplit(problem, layout, *rest):
-        routes = tuple(route._replace(schedule=UNSPLIT) for route in layout.routes)
-        run(problem, layout._replace(routes=routes), *rest)
+        routes = tuple(replace(route, schedule=UNSPLIT) for route in layout.routes)
+        run(problem, replace(layout, routes=routes), *rest)
 
     patch.setattr(torch_split, "_run", unsplit)
 

@@ -38,14 +38,12 @@ class EmulatedDriver:
             raise Fault(f"{entry} needs more LDS than {self.facts.arch} has")
         return program
 
-    def bind(self, function, grid, scalars):
-        return function, grid, scalars
-
     def submit(self, launchers, pointers):
-        for (program, threads, shared_bytes, _), grid, scalars in launchers:
+        for function, grid, scalars in launchers:
+            program = function.handle
             self.launched.append(program)
             self.substitutes.get(program, program).run(
-                grid, threads, shared_bytes, pointers + scalars, self._regions
+                grid, function.threads, function.shared_bytes, pointers + scalars, self._regions
             )
 
     def watching(self, prepare):

@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from xsplit._runtime import call
+from xsplit._runtime import prepared
 from xsplit_build import MissingCompilerError, hip_toolchain
 
 from . import driver
@@ -36,7 +36,7 @@ def unpacked_wheel(built_wheels, tmp_path_factory):
 @pytest.fixture
 def unchecked(monkeypatch):
     """As on a GPU, where values go unchecked. The emulator faults on an access out of bounds."""
-    monkeypatch.setattr(call, "check_values", lambda problem, given: None)
+    monkeypatch.setattr(prepared, "check_values", lambda problem, given: None)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The kernels, teams and chunks that the latent operators get on Hopper."""
 
 from itertools import product
-from math import inf
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ from xsplit._planning.kernels import (
     split_kernels,
     target_of,
 )
-from xsplit._planning.latent_grid import Timer
+from xsplit._planning.latent_grid import Timer, fastest
 from xsplit._planning.layout import Route
 from xsplit._planning.plan import layout_for, make_plan
 from xsplit._planning.rules import Balanced
@@ -158,10 +157,11 @@ def test_no_kernel_is_skipped_that_would_be_faster(heads):
         for k in split_kernels("cuda", H100, shape)
         if not k.folds
     ]
-    for timer, batch, keys in product(timers, (1, 7, 64, 500), (64, 1000, 100_000)):
-        problem = Problem(shape, torch.device("cpu"), batch, batch, 1, keys)
-        found = timer.fastest(problem, inf)
-        assert timer.fastest(problem, found[0] * 1.001) == found
+    for batch, keys, known in product((1, 7, 64, 500), (64, 1000, 100_000), (False, True)):
+        problem = Problem(shape, torch.device("cpu"), batch, batch, 1, keys, lengths_known=known)
+        for order in (timers, timers[::-1]):
+            best = min(order, key=lambda timer: timer.fastest(problem)[0])
+            assert fastest(order, problem) == fastest([best], problem)
 
 
 @pytest.mark.parametrize(("batch", "keys"), [(70, 84), (79, 65), (60, 125)])

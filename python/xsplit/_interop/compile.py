@@ -19,7 +19,8 @@ from .._problem.arguments import OPERATORS, Binding, Operator, Settings
 from .._problem.checks.scalars import boolean
 from .._problem.problem import Operands
 from .._runtime import trace
-from .._runtime.call import COMMON, Result, prepare
+from .._runtime.call import COMMON, prepare
+from .._runtime.prepared import Result
 from .._spec.formats import LATENT_VALUE_DIM, MLA_VALUE_DIMS, NVFP4_DTYPES
 
 _SCHEMA_TYPES = {int: "SymInt?", float: "float?", bool: "bool", str: "str?"}

@@ -1,6 +1,7 @@
 """Sizes the grids of a call's split kernels. It uses only what the host knows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from .._problem.problem import Problem
@@ -54,7 +55,7 @@ class _Router:
             route = Route(kernel, schedule, q_lens, across, most, pass_tokens)
             if backend not in ("cuda", "hip"):
                 return route
-            return route._replace(split_tiles=teams.split_tiles(shape, route, self._costs))
+            return replace(route, split_tiles=teams.split_tiles(shape, route, self._costs))
 
         self._usual, self._timers, self._halved = resident(usual), [], None
         self._balances = isinstance(schedule, Balanced)
@@ -135,7 +136,7 @@ class Grids:
             if tokens > (most := (self._most_slots - team_slots) // token_slots) and tokens > 1:
                 # A round can end within a request, whose tiles then have no one place to be spread.
                 rounds, spreads = _rounds(tokens, most), False
-                routes = [r._replace(pass_tokens=r.team_tokens, spread_limit=0) for r in routes]
+                routes = [replace(r, pass_tokens=r.team_tokens, spread_limit=0) for r in routes]
         elif spreads or (problem.ragged and not self._fills_unowned):
             token_slots, split_slots, team_slots, ways = 0, 0, 0, 1
         else:

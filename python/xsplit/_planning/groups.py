@@ -6,6 +6,7 @@ by arithmetic, and private parts by memory. So the device divides its SMs betwee
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -81,7 +82,8 @@ def with_groups(
     groups = Groups(route, tokens)
     if kernel.runs_beside and teams > 1:
         groups = _beside(groups, plain.tallest.kernel, shape)
-    return plain._replace(
+    return replace(
+        plain,
         scratch=Scratch.of(shape, spec.PARTS * problem.tokens, slots),
         merges=True,
         token_slots=1,
@@ -125,7 +127,7 @@ def allot(layout: Layout, sharing: Sharing) -> tuple[Route, Route]:
     """The routes of the groups and of the private parts, with the teams that each gets."""
     assert layout.groups
     (route, _, room, team_room, pace, start), private = layout.groups, layout.tallest
-    private = private._replace(split_tiles=0)
+    private = replace(private, split_tiles=0)
     if not team_room:
         return route, private
     (shared, attended, others), batch = sharing.work, len(sharing.private_from)
@@ -143,8 +145,8 @@ def allot(layout: Layout, sharing: Sharing) -> tuple[Route, Route]:
         even = private.even_teams or private.teams
         if left < even:
             even = left - left % batch * (spec.EVENED_SHARE * (left % batch) <= left)
-        private = private._replace(teams=left, even_teams=even)
-    return route._replace(teams=teams), private
+        private = replace(private, teams=left, even_teams=even)
+    return replace(route, teams=teams), private
 
 
 def grouped_passes(
@@ -154,7 +156,7 @@ def grouped_passes(
     route, private = allot(layout, sharing)
     starts = zip(requests, sharing.private_from, strict=True)
     parts = [Queries(tokens, Extent(begin, extent.end)) for (tokens, extent), begin in starts]
-    passes = list(layout._replace(routes=(private,)).passes(problem, parts))
+    passes = list(replace(layout, routes=(private,)).passes(problem, parts))
 
     line, not_causal = [], problem.having(causal=False)
     for index, (_, keys, members) in enumerate(sharing.groups, problem.batch):

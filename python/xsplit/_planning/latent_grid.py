@@ -53,12 +53,12 @@ class Timer:
         kernel = route.kernel
         assert kernel.pace
         start_us, self._tile_us, restart_us = kernel.pace
-        self.route, self._held = route, route.team_tokens
+        self.route, self._held, self._tile = route, route.team_tokens, kernel.tile
         self._rows = group_size(shape) * self._held  # of a team
         self._write_us = _WRITE_US * ceil_div(self._rows, route.row_tiles)
-        self._start_us = start_us + self._write_us + _PASSES_US * bool(route.pass_tokens)
+        self.start_us = start_us + self._write_us + _PASSES_US * bool(route.pass_tokens)
         self._restart_us = restart_us + self._write_us
-        self._sms = kernel.blocks // kernel.blocks_per_sm
+        self._per_sm, self._sms = kernel.blocks_per_sm, kernel.blocks // kernel.blocks_per_sm
         more_tiles = _MORE_UNSPLIT_KEYS / kernel.tile * ceil_div(self._rows, TALL_ROWS)
         self._tiles_of_a_pass = more_tiles / self._sms
         self._crowded = kernel.blocks_per_sm * _SHARED_SM_PACE if kernel.blocks_per_sm > 1 else 1
@@ -67,22 +67,20 @@ class Timer:
             kernel.tile * shape.key_bytes / _BYTES_PER_US,
             self._crowded * self._tile_us * route.row_tiles / kernel.blocks,
         )
+        self.key_us = self._least_us / kernel.tile  # with `start_us`, a bound on its time
         # Requests may be shorter than their table, and a split must still repay its partial result.
         self._guarded = Balanced(kernel.tile * (1 if self._write_us <= self._tile_us else 2))
         self._finest = Balanced(kernel.tile)
 
-    def fastest(self, problem: Problem, to_beat: float) -> tuple[float, Route] | None:
-        """Its time and its route, unless that takes at least `to_beat`."""
+    def fastest(self, problem: Problem) -> tuple[float, int, int]:
+        """Its time, the passes, and the teams that share them; 0 if they stay whole."""
         route, known = self.route, problem.lengths_known
         passes = max(problem.batch, -(-problem.tokens // self._held))
-        tiles = most_tiles(problem, route.kernel.tile)
+        tiles = most_tiles(problem, self._tile)
         line = passes * tiles * (1 if known else _FILL)
         least_us = self._least_us * line
-        if self._start_us + least_us >= to_beat:
-            return None
-
         us, chosen = self._whole_us(passes, line, tiles, least_us, known), 0
-        most = min(route.teams, passes * min(tiles, MOST_SPLITS_AT_ONCE))
+        most = min(route.teams, passes * tiles, passes * MOST_SPLITS_AT_ONCE)
         aligned = most // passes * passes if passes > 1 else even_teams(most, 1, _LONE_FIT)
         if known:
             half = even_teams(max(1, most // passes // 2 * passes), passes, _LONE_FIT)
@@ -93,21 +91,19 @@ class Timer:
             most = most if passes > 1 else aligned
             if (own := self._split_us(min(most, ceil(line)), passes, line, least_us, False)) < us:
                 us, chosen = own, most
-        if self._start_us + us >= to_beat:
-            return None
-        return self._start_us + us, self._route(passes, chosen, known)
+        return self.start_us + us, passes, chosen
 
     def _whole_us(
         self, passes: int, line: float, tiles: int, least_us: float, known: bool
     ) -> float:
-        per_sm, longest_us = self.route.kernel.blocks_per_sm, tiles * self._tile_us
-        waves, spare = divmod(-(-passes * self.route.row_tiles // self._sms), per_sm)
-        restarts_us = (waves - (not spare)) * self._restart_us
+        longest_us = tiles * self._tile_us
         if not known:
             allowed = _UNSPLIT_TILES + passes * self._tiles_of_a_pass
             if tiles > allowed and self.route.teams > 1:
                 return inf
             longest_us *= _LONGEST_FILL
+        waves, spare = divmod(-(-passes * self.route.row_tiles // self._sms), self._per_sm)
+        restarts_us = (waves - (not spare)) * self._restart_us
         busy = (waves * self._crowded + spare) * line / passes * self._tile_us + restarts_us
         return max(busy, longest_us, least_us)
 
@@ -127,7 +123,7 @@ class Timer:
             busy = (busy + self._write_us) * self._crowded - self._write_us
         return max(busy, least_us) + _MERGE_US + merge + crowding
 
-    def _route(self, passes: int, teams: int, known: bool) -> Route:
+    def route_for(self, passes: int, teams: int, known: bool) -> Route:
         route = self.route
         if not teams:
             return route.sized(UNSPLIT, route.teams, 1)
@@ -144,8 +140,11 @@ class Timer:
 
 
 def fastest(timers: Sequence[Timer], problem: Problem) -> Route:
-    least_us, best = inf, timers[0].route
-    for timer in timers:
-        if found := timer.fastest(problem, least_us):
-            least_us, best = found
-    return best
+    keys = problem.batch * (problem.max_keys + problem.max_extra_keys)
+    filled = keys if problem.lengths_known else keys * _FILL
+    best, found = timers[0], timers[0].fastest(problem)
+    for timer in timers[1:]:
+        could_win = timer.start_us + filled * timer.key_us < found[0]
+        if could_win and (own := timer.fastest(problem))[0] < found[0]:
+            best, found = timer, own
+    return best.route_for(found[1], found[2], problem.lengths_known)

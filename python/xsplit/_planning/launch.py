@@ -1,6 +1,6 @@
 """A launch: all that one call submits to the GPU, as plain data."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -20,7 +20,8 @@ from .scalars import fill_grouped, fill_operands, fill_step, fixed_fields, row_f
 from .scratch import Scratch
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     """One kernel of any kind. Its arguments are the call's pointers, and then `scalars`."""
 
     variant: Variant
@@ -32,7 +33,8 @@ class Step(NamedTuple):
         return self.variant.name
 
 
-class Launch(NamedTuple):
+@dataclass(slots=True)
+class Launch:
     steps: tuple[Step, ...]  # in the order of the stream
     layout: Layout
 
@@ -44,7 +46,7 @@ class Launch(NamedTuple):
 class Launches:
     """Those of the calls that differ from one only in their data and in the sizes of their batch.
 
-    q and out must keep their strides.
+    `max_q_len` must stay, and the strides of q and out.
     """
 
     def __init__(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._problem.problem import Problem
@@ -11,7 +12,8 @@ from .schedule import Extent, Line, Queries, Split, deal_batch, deal_chunks, pas
 from .scratch import Scratch
 
 
-class Route(NamedTuple):
+@dataclass(slots=True)
+class Route:
     """One split kernel, and the requests that it takes."""
 
     kernel: Kernel
@@ -39,9 +41,11 @@ class Route(NamedTuple):
         even_teams: int = 0,
         split_tiles: int = 0,
     ) -> "Route":
-        """What `_replace` gives, in a fifth of the time."""
-        own = self.kernel, schedule, self.q_lens, self.row_tiles, teams, self.pass_tokens
-        return tuple.__new__(Route, (*own, splits, spread_limit, even_teams, split_tiles))
+        """What `replace` gives, in a fifth of the time."""
+        return Route(
+            self.kernel, schedule, self.q_lens, self.row_tiles, teams, self.pass_tokens,
+            splits, spread_limit, even_teams, split_tiles,
+        )  # fmt: skip
 
 
 class Pass(NamedTuple):
@@ -65,14 +69,15 @@ class Groups(NamedTuple):
     start: int = 0
 
 
-class Layout(NamedTuple):
+@dataclass(slots=True)
+class Layout:
     """Each round runs every route and then the merge, on its own tokens and the same scratch."""
 
     routes: tuple[Route, ...]  # for the fewest queries first
     kv_heads: int
     rounds: tuple[range, ...]
     split_limit: int = 1  # the most `splits` of its routes
-    scratch: Scratch = Scratch()
+    scratch: Scratch = field(default_factory=Scratch)
     merges: bool = False
     token_slots: int = 0
     split_slots: int = 0

@@ -3,6 +3,8 @@
 Its blocks lie over one token's columns, and over tokens; the kernel strides over the rest.
 """
 
+from collections.abc import Iterator
+
 from .._problem.problem import Problem
 from .._problem.shapes import Shape
 from .._spec.targets import Costs, Target
@@ -26,9 +28,8 @@ _TYPICAL_TOKENS = 16  # stands in for the batch where that must not affect the m
 def merge_ways(shape: Shape, tokens: int, splits: int, costs: Costs) -> int:
     """Threads for each column: enough to have all `splits` in flight, while the merge is small."""
     columns = tokens * shape.q_heads * shape.value_dim // _COLUMN_DIMS
-    wanted = 1 << ((splits - 1) // _SPLITS_IN_FLIGHT).bit_length()
-    affordable = 1 << max(0, (costs.merge_threads // columns).bit_length() - 1)
-    return min(_MAX_WAYS, wanted, affordable)
+    half_affordable = costs.merge_threads // (2 * columns)
+    return 1 << min(_MAX_WAYS - 1, (splits - 1) // _SPLITS_IN_FLIGHT, half_affordable).bit_length()
 
 
 def uneven_merge_ways(splits: int) -> int:
@@ -43,6 +44,10 @@ def invariant_merge_ways(shape: Shape, max_chunks: int, costs: Costs) -> int:
     return merge_ways(shape, tokens, max_chunks, costs)
 
 
+# A merge, its blocks across, how many rows of them the device holds, and the rows of a token.
+_Candidate = tuple[Variant, int, int, int]
+
+
 class NativeMerges:
     """Those of one layer."""
 
@@ -52,24 +57,31 @@ class NativeMerges:
         self._heads, self._latent = shape.q_heads, None
         if shape.operator != "decode":
             self._latent = self._own.get(LATENT_MERGE)
+        self._choices: dict[tuple[int, bool], list[_Candidate]] = {}
 
     def choose(self, tokens: int, ways: int, grouped: bool) -> tuple[Variant, tuple[int, int]]:
-        """A small one, if the device holds its blocks for all tokens at once."""
-        usual = self._own[MERGE]
-        across = -(-self._columns * ways // usual.threads)
-        small = None if grouped else self._own.get(SMALL_MERGES[ways])
-        if small and across * tokens <= small.blocks_per_sm * self._sm_count:
-            return small, (across, tokens)
-        variant = self._own.get(MERGE_OF_PARTS, usual) if grouped else usual
-        resident = self._resident(variant, across)
-        if self._latent and resident < tokens and ways == 1 and not grouped:
-            across = -(-self._heads // self._latent.rows)
-            down = min(_LATENT_PARTS * tokens, self._resident(self._latent, across))
-            return self._latent, (across, down)
-        return variant, (across, min(tokens, resident))
+        """The first whose blocks for all tokens the device holds at once, or else the last."""
+        if (choices := self._choices.get((ways, grouped))) is None:
+            choices = self._choices[ways, grouped] = [*self._candidates(ways, grouped)]
+        for variant, across, resident, parts in choices:
+            if parts * tokens <= resident:
+                return variant, (across, parts * tokens)
+        return variant, (across, resident or 1)
 
-    def _resident(self, variant: Variant, across: int) -> int:
-        return max(1, variant.blocks_per_sm * self._sm_count // across)
+    def _candidates(self, ways: int, grouped: bool) -> Iterator[_Candidate]:
+        def candidate(variant: Variant, across: int, parts: int = 1) -> _Candidate:
+            return variant, across, variant.blocks_per_sm * self._sm_count // across, parts
+
+        usual = self._own[MERGE]
+        across = ceil_div(self._columns * ways, usual.threads)
+        if grouped:
+            yield candidate(self._own.get(MERGE_OF_PARTS, usual), across)
+            return
+        if small := self._own.get(SMALL_MERGES[ways]):
+            yield candidate(small, across)
+        yield candidate(usual, across)
+        if self._latent and ways == 1:
+            yield candidate(self._latent, ceil_div(self._heads, self._latent.rows), _LATENT_PARTS)
 
 
 def triton_merge(

@@ -175,22 +175,23 @@ def fill_step(
     fields: Fields, problem: Problem, layout: Layout, route: Route, tokens: range
 ) -> None:
     """Those of `abi.SCALARS` that follow from the sizes of a call, for one route and round."""
-    shape, scratch = problem.shape, layout.scratch
-    # Kernels number slots from token 0, and each round's first token takes the first slot.
-    skipped_bytes = tokens.start and tokens.start * layout.token_slots * shape.q_heads * 4
-    fields["partial_lse_offset"] = scratch.lse_offset - skipped_bytes
-    fields["partial_out_offset"] = scratch.out_offset - skipped_bytes * shape.value_dim
+    scratch, begin = layout.scratch, tokens.start
+    fields["partial_lse_offset"] = scratch.lse_offset
+    fields["partial_out_offset"] = scratch.out_offset
+    if begin:
+        # Kernels number slots from token 0, and each round's first token takes the first slot.
+        skipped_bytes = begin * layout.token_slots * problem.shape.q_heads * 4
+        fields["partial_lse_offset"] -= skipped_bytes
+        fields["partial_out_offset"] -= skipped_bytes * problem.shape.value_dim
     fields["place_offset"] = scratch.place_offset
     fields["tile_result_offset"] = scratch.tile_result_offset
     fields["batch"], fields["tokens"] = problem.batch, problem.tokens
-    fields["batch_tokens"] = 1 if problem.ragged else problem.max_q_len
-    fields["max_q_len"] = problem.max_q_len
     fields["max_keys"], fields["max_extra_keys"] = problem.max_keys, problem.max_extra_keys
     fields["merges"], fields["merge_ways"] = scratch.size > 0, layout.merge_ways
     fields["token_slots"], fields["split_slots"] = layout.token_slots, layout.split_slots
     fields["split_limit"], fields["spread_limit"] = layout.split_limit, route.spread_limit
     fields["least_q_len"], fields["most_q_len"] = route.q_lens[0], route.q_lens[-1]
-    fields["token_begin"], fields["token_end"] = tokens.start, tokens.stop
+    fields["token_begin"], fields["token_end"] = begin, tokens.stop
     fields["teams"], fields["even_teams"] = route.teams, route.even_teams or route.teams
     fields["pass_tokens"], fields["row_tiles"] = route.pass_tokens, route.row_tiles
     fields["split_tiles"] = route.split_tiles
@@ -223,6 +224,8 @@ def fixed_fields(problem: Problem, operands: Operands) -> Fields:
     fields = shared | {
         **dict.fromkeys(chain(*absent), 0),
         "flags": _flags(problem, operands, cache_step),
+        "batch_tokens": 1 if problem.ragged else problem.max_q_len,
+        "max_q_len": problem.max_q_len,
         "k_scale_stride": int(operands.k_scales is not None and operands.k_scales.numel() > 1),
         "v_scale_stride": int(operands.v_scales is not None and operands.v_scales.numel() > 1),
         **{name: getattr(problem, name) or 0 for name in _NUMBERS},

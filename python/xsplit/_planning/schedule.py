@@ -106,7 +106,7 @@ def most_tiles(problem: Problem, tile: int) -> int:
     if problem.window:
         # A window need not begin on a tile.
         tiles = min(tiles, ceil_div(problem.window + problem.max_q_len - 1, tile) + 1)
-    return max(1, tiles)
+    return tiles or 1
 
 
 def most_chunks(schedule: Schedule, tiles: int, longest: Extent, tile: int) -> int:

@@ -1,7 +1,8 @@
 """Where things lie in a call's scratch, and how much of it a plan can need."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import Self
 
 from .._problem.shapes import Shape
 from .kernels import Kernel, resident_teams
@@ -27,7 +28,8 @@ def _aligned(size: int) -> int:
     return size + -size % _SCRATCH_ALIGNMENT
 
 
-class Scratch(NamedTuple):
+@dataclass(slots=True)
+class Scratch:
     """Byte offsets in scratch; `abi.SCALARS` describes its contents."""
 
     lse_offset: int = 0

@@ -45,9 +45,9 @@ class Operator:
         features = [name for name in self._optional if getattr(given, name) is not None]
         check_operands(self._shaped, given, problem)
         rest = {name: check_setting(self._settings[name], value) for name, value in values.items()}
-        fields = vars(problem) | rest
-        features += [row.name for row in KERNEL_SETTINGS if fields[row.name] != row.off]
-        return problem.having(**rest, features=frozenset(features))
+        problem = problem.having(**rest)
+        features += [row.name for row in KERNEL_SETTINGS if getattr(problem, row.name) != row.off]
+        return problem.having(features=frozenset(features))
 
     def checked(self, **arguments: Any) -> tuple[Problem, Operands]:
         """For callers that launch nothing. Optional arguments may be left out."""

@@ -1,8 +1,9 @@
 """A checked call: its tensors, and what the host knows about it."""
 
 from collections import namedtuple
-from dataclasses import dataclass, make_dataclass
-from typing import Any, Self
+from dataclasses import dataclass, fields, make_dataclass
+from operator import attrgetter
+from typing import Any
 
 import torch
 
@@ -13,21 +14,9 @@ _generate: Any = namedtuple  # mypy cannot follow fields that come from a table
 # The input tensors of any operator, in the order of the argument struct. An absent one is None.
 Operands: Any = _generate("Operands", [o.name for o in OPERANDS], defaults=[None] * len(OPERANDS))
 
-_Settings: Any = make_dataclass(
-    "_Settings",
-    [(setting.name, setting.type, setting.off) for setting in KERNEL_SETTINGS],
-    frozen=True,
-    kw_only=True,
-)
 
-
-@dataclass(frozen=True)
-class Problem(_Settings):
-    """Holds no tensor, so that calls which differ only in their data share one.
-
-    It also has a field for each setting that reaches the kernels, such as `scale` and `window`.
-    """
-
+@dataclass(slots=True)
+class _Batch:
     shape: Shape
     device: torch.device
     batch: int = 0  # requests; each row of sparse_decode is one
@@ -39,8 +28,32 @@ class Problem(_Settings):
     lengths_known: bool = False  # every request has exactly max_keys and max_extra_keys
     features: frozenset[str] = frozenset()  # those that the call sets
 
-    def having(self, **fields: Any) -> Self:
-        """What `dataclasses.replace` gives, in a tenth of the time."""
-        made = object.__new__(type(self))
-        object.__setattr__(made, "__dict__", self.__dict__ | fields)
+
+_WithSettings: Any = make_dataclass(
+    "_WithSettings",
+    [(setting.name, setting.type, setting.off) for setting in KERNEL_SETTINGS],
+    bases=(_Batch,),
+    slots=True,
+)
+
+
+# Not frozen, since each new batch size makes one and that takes several times as long.
+@dataclass(slots=True)
+class Problem(_WithSettings, _Batch):
+    """Holds no tensor, so that calls which differ only in their data share one.
+
+    It also has a field for each setting that reaches the kernels, such as `scale` and `window`.
+    """
+
+    def copy(self) -> "Problem":
+        return Problem(*_values(self))
+
+    def having(self, **changes: Any) -> "Problem":
+        """What `dataclasses.replace` gives, in a third of the time."""
+        made = self.copy()
+        for name, value in changes.items():
+            setattr(made, name, value)
         return made
+
+
+_values = attrgetter(*(field.name for field in fields(Problem)))

@@ -21,28 +21,27 @@ _NAMES = {operator: [row.name for row in settings_of(operator)] for operator in 
 
 
 def resize_dense(problem: Problem, given: Operands, settings: Sequence[Any]) -> Problem | None:
-    if given.block_table is None or not _UNFOLLOWED.isdisjoint(problem.features):
+    table, indptr = given.block_table, given.page_indptr
+    if table is None or not _UNFOLLOWED.isdisjoint(problem.features):
         return None
-    batch, q_len, table = given.q.shape[0], problem.max_q_len, given.block_table.shape
-    tokens = batch * q_len
+    made, sizes, batch = problem.copy(), table.shape, given.q.shape[0]
     if problem.ragged:
-        batch, tokens = given.cu_seqlens_q.shape[0] - 1, batch
-        q_len = min(int(settings[_MAX_Q_LEN]), tokens)
-    spare = table[0] - batch if given.page_indptr is None else given.page_indptr.shape[0] - batch
+        tokens, batch = batch, given.cu_seqlens_q.numel() - 1
+        made.max_q_len = min(int(settings[_MAX_Q_LEN]), tokens)
+    else:
+        tokens = batch * problem.max_q_len
     if not (
-        0 <= spare <= (given.page_indptr is not None)
-        and 0 < batch == given.seq_lens.shape[0] <= MAX_ROWS
+        (sizes[0] == batch if indptr is None else 0 <= indptr.numel() - batch <= 1)
+        and 0 < batch == given.seq_lens.numel() <= MAX_ROWS
         and 0 < tokens <= MAX_ROWS
-        and table[-1] < 2**31
+        and sizes[-1] < 2**31
     ):
         return None
-    keys = min(table[-1] * given.k.shape[1], MAX_KEYS)
-    problem = problem.having(batch=batch, tokens=tokens, max_q_len=q_len, max_keys=keys)
+    made.batch, made.tokens = batch, tokens
+    made.max_keys = min(sizes[-1] * given.k.shape[1], MAX_KEYS)
     if given.prefixes is not None:
-        check_prefixes(
-            problem, given, dict(zip(_NAMES[problem.shape.operator], settings, strict=True))
-        )
-    return problem
+        check_prefixes(made, given, dict(zip(_NAMES[made.shape.operator], settings, strict=True)))
+    return made
 
 
 def resize_sparse(problem: Problem, given: Operands, _: Sequence[Any]) -> Problem | None:
@@ -56,4 +55,6 @@ def resize_sparse(problem: Problem, given: Operands, _: Sequence[Any]) -> Proble
     extra = 0 if given.extra is None else given.extra_indices.shape[1]
     if not 0 < rows <= MAX_ROWS or max(main, extra) > MAX_KEYS:
         return None
-    return problem.having(batch=rows, tokens=rows, max_keys=main, max_extra_keys=extra)
+    made = problem.copy()
+    made.batch, made.tokens, made.max_keys, made.max_extra_keys = rows, rows, main, extra
+    return made

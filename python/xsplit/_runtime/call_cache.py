@@ -24,7 +24,9 @@ class _Model(Generic[T]):
     def __init__(self, tensors: Sequence[Tensor], free: Sequence[Free], value: T) -> None:
         self.guard, self.value = layout_guard(tensors, free), value
         self.sized = [own is not Free.NONE for own in free]
-        self.strided = [own is Free.ALL for own in free]
+        self.strided = [
+            own is Free.ALL and t.dim() > 1 for t, own in zip(tensors, free, strict=True)
+        ]
         self.resized: dict[Hashable, T] = {}  # by those sizes and strides
 
 

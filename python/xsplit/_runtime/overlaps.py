@@ -14,7 +14,7 @@ _MOST_REMEMBERED = 256
 
 
 class Overlaps:
-    """For the calls of one signature."""
+    """For the calls that differ only in the sizes of their batch."""
 
     def __init__(
         self, operator: str, given: Operands, out: Tensor | None, scratch: Tensor | None
@@ -32,27 +32,25 @@ class Overlaps:
         self._written = range(
             len(present) - (out is not None) - (scratch is not None), len(present)
         )
-        self.passed: set[tuple[int, ...]] = set()  # an engine has a set of addresses for each layer
 
-    def resized(self) -> "Overlaps":
-        """For a signature that differs only in the sizes of its batch."""
-        made = object.__new__(Overlaps)
-        made.__dict__ = self.__dict__ | {"passed": set()}
-        return made
+    def refuse(
+        self, tensors: Sequence[Tensor], addresses: Sequence[int], passed: set[tuple[int, ...]]
+    ) -> None:
+        """Takes the tensors that are present, and adds their `addresses` to those that `passed`.
 
-    def refuse(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
-        """Both are those of the tensors that are present."""
-        spans = [span or span_bytes(t) for span, t in zip(self._fixed_spans, tensors, strict=True)]
+        An engine has a set of addresses for each layer.
+        """
+        spans = self._fixed_spans
         for written in self._written:
-            begin, end = addresses[written], addresses[written] + spans[written]
-            for other in range(written):
-                if begin - spans[other] < addresses[other] < end and overlap(
-                    Footprint.of(tensors[written]),
-                    Footprint.of(tensors[other]),
-                    addresses[other] - begin,
-                ):
+            begin = addresses[written]
+            end = begin + (spans[written] or span_bytes(tensors[written]))
+            for other, start in enumerate(addresses[:written]):
+                if start >= end or start + (spans[other] or span_bytes(tensors[other])) <= begin:
+                    continue
+                own, others = Footprint.of(tensors[written]), Footprint.of(tensors[other])
+                if overlap(own, others, start - begin):
                     names = self._names[written], self._names[other]
                     raise ArgumentError(f"{names[0]} overlaps {names[1]}; pass separate memory")
-        if len(self.passed) >= _MOST_REMEMBERED:
-            self.passed.clear()
-        self.passed.add(tuple(addresses))
+        if len(passed) >= _MOST_REMEMBERED:
+            passed.clear()
+        passed.add(tuple(addresses))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import gcd
+from operator import mul
 from typing import Any
 
 import torch
@@ -117,9 +118,8 @@ def span_bytes(value: Tensor) -> int:
     """From the first byte of `value` to the end of its last element."""
     if value.is_contiguous():  # as every empty tensor is
         return value.nbytes
-    last = sum(
-        (size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True)
-    )
+    strides = value.stride()
+    last: int = sum(map(mul, value.shape, strides)) - sum(strides)
     return (last + 1) * value.itemsize
 
 

@@ -1,5 +1,7 @@
 """What the runtime asks of a backend."""
 
+from __future__ import annotations  # or each new runner would evaluate its own
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -38,7 +40,7 @@ class Backend(ABC):
         """Where the kernels for `shape` come from, for `xsplit info`."""
 
     @abstractmethod
-    def prepare(self, problem: Problem, launch: Launch, operands: Operands) -> Runner:
+    def prepare(self, problem: Problem, launch: Launch) -> Runner:
         """A runner for the attention calls that `launch` serves. It keeps none of the tensors.
 
         Whether lse is wanted may differ between its calls.
@@ -61,7 +63,7 @@ class KernelBackend(Backend):
     def bind(self, steps: Sequence[Step]) -> Submit:
         """Loads the kernels of `steps`, which may be of any kind."""
 
-    def prepare(self, problem: Problem, launch: Launch, operands: Operands) -> Runner:
+    def prepare(self, problem: Problem, launch: Launch) -> Runner:
         submit = self.bind(launch.steps)
         pointers, present = _pointer_struct(problem.shape.operator, problem.features)
         pack, address = pointers.pack, Tensor.data_ptr

@@ -35,6 +35,6 @@ class NativeBackend(KernelBackend):
         return f"ahead of time, from {self.target.wheel}"
 
     def bind(self, steps: Sequence[Step]) -> Submit:
-        bind, load = self._driver.bind, self._load
-        launchers = [bind(load(variant.name), grid, scalars) for variant, grid, scalars in steps]
+        load = self._load
+        launchers = [(load(step.variant.name), step.grid, step.scalars) for step in steps]
         return partial(self._driver.submit, launchers)

@@ -36,7 +36,7 @@ class TorchBackend(Backend):
     def describe(self, shape: Shape) -> str:
         return f"plain torch on {self._facts.name}"
 
-    def prepare(self, problem: Problem, launch: Launch, operands: Operands) -> Runner:
+    def prepare(self, problem: Problem, launch: Launch) -> Runner:
         return partial(_run, problem, launch.layout)
 
 

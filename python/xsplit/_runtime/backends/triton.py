@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -53,7 +54,7 @@ class _Interpreter:
         _require_triton("TRITON_INTERPRET is set")
         from ..._kernels.triton import interpreter
 
-        self.submit: Callable[[Sequence[Launcher], bytes], None] = interpreter.submit
+        self.submit: Callable[[Sequence[Any], bytes], None] = interpreter.submit
 
     def origin(self, variants: Sequence[Variant]) -> str:
         return "Triton's interpreter"
@@ -61,8 +62,8 @@ class _Interpreter:
     def probe(self, variant: Variant) -> None:
         """It loads nothing."""
 
-    def bind(self, step: Step) -> Launcher:
-        return step
+    def bind(self, step: Step) -> tuple[Variant, tuple[int, int], bytes]:
+        return step.variant, step.grid, step.scalars
 
 
 class _Gpu:
@@ -72,7 +73,7 @@ class _Gpu:
         self._target = target
         self._driver = drivers.driver_for(device)
         self._compiled: dict[str, Function] = {}
-        self.submit: Callable[[Sequence[Launcher], bytes], None] = self._driver.submit
+        self.submit: Callable[[Sequence[Any], bytes], None] = self._driver.submit
 
     def _from_wheel(self, variant: Variant) -> Function:
         wheel = wheels.find(self._target.arch, "triton")
@@ -128,8 +129,7 @@ class _Gpu:
         self._function(variant)
 
     def bind(self, step: Step) -> Launcher:
-        function = self._function(step.variant)
-        return self._driver.bind(function, step.grid, step.scalars + _TRITON_SCRATCH)
+        return self._function(step.variant), step.grid, step.scalars + _TRITON_SCRATCH
 
 
 class TritonBackend(KernelBackend):

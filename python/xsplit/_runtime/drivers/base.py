@@ -1,12 +1,14 @@
 """What a backend asks of a vendor's driver."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from ..._spec.targets import DeviceFacts
 
 
-class Function(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Function:
     """A loaded kernel."""
 
     handle: Any
@@ -15,7 +17,7 @@ class Function(NamedTuple):
     overlaps: bool  # waits for its predecessor itself, so it may be launched before that ends
 
 
-Launcher = Any  # a driver's own record of a function, its grid and its scalars
+Launcher = tuple[Function, tuple[int, int], bytes]  # with its grid and its scalars
 
 
 class Driver(Protocol):
@@ -27,8 +29,6 @@ class Driver(Protocol):
     def load(self, image: bytes, entry: str, shared_bytes: int) -> Any:
         """The handle of `entry` in a code object. Safe during graph capture."""
         ...
-
-    def bind(self, function: Function, grid: tuple[int, int], scalars: bytes) -> Launcher: ...
 
     def submit(self, launchers: Sequence[Launcher], pointers: bytes) -> None:
         """Launch each on torch's current stream, with `pointers` and then its own scalars."""

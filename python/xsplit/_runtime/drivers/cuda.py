@@ -1,6 +1,5 @@
 """The NVIDIA driver, through cuda-bindings."""
 
-import ctypes
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,14 +8,14 @@ from typing import Any
 from ..._errors import BackendError
 from ..._internals import stream_reader
 from ..._spec.targets import DeviceFacts
-from .base import Function
+from .arguments import ArgumentBuffer
+from .base import Function, Launcher
 
 try:
     from cuda.bindings import driver as cu
 except ImportError as error:
     raise BackendError(f"{error}; run `pip install cuda-bindings`") from error
 
-_MAX_ARGUMENT_BYTES = 4096
 _MOST_CONFIGS = 4096
 _TOO_OLD = (
     cu.CUresult.CUDA_ERROR_INVALID_IMAGE,
@@ -55,22 +54,13 @@ class _Configs(dict[tuple[Function, int], Any]):
 
 
 class _LaunchMemory(threading.local):
-    """One for each thread, since the driver reads it while the GIL is released."""
-
     def __init__(self) -> None:
-        arguments, size = ctypes.create_string_buffer(_MAX_ARGUMENT_BYTES), ctypes.c_size_t()
-        self._options = (ctypes.c_void_p * 5)(
+        arguments = ArgumentBuffer(
             cu.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT,
-            ctypes.addressof(arguments),
             cu.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT,
-            ctypes.addressof(size),
             cu.CU_LAUNCH_PARAM_END_AS_INT,
         )
-        # Together, since a thread's own attributes are slow to look up.
-        self.parts = _Configs(), arguments, size, ctypes.addressof(self._options)
-
-
-_Launcher = tuple[Function, tuple[int, int], bytes]
+        self.parts = _Configs(), arguments  # a thread's own attributes are slow to look up
 
 
 class CudaDriver:
@@ -106,10 +96,7 @@ class CudaDriver:
         finally:
             cu.cuThreadExchangeStreamCaptureMode(previous)
 
-    def bind(self, function: Function, grid: tuple[int, int], scalars: bytes) -> _Launcher:
-        return function, grid, scalars
-
-    def submit(self, launchers: Sequence[_Launcher], pointers: bytes) -> None:
+    def submit(self, launchers: Sequence[Launcher], pointers: bytes) -> None:
         # Another device may be current, or none on a thread that has not used CUDA yet.
         if int(cu.cuCtxGetCurrent()[1]) == self._context_id:
             self._launch(launchers, pointers)
@@ -117,13 +104,12 @@ class CudaDriver:
             with self._current():
                 self._launch(launchers, pointers)
 
-    def _launch(self, launchers: Sequence[_Launcher], pointers: bytes) -> None:
-        configs, arguments, size, options = self._memory.parts
+    def _launch(self, launchers: Sequence[Launcher], pointers: bytes) -> None:
+        configs, arguments = self._memory.parts
         stream, filled = self._current_stream(), None
         for function, grid, scalars in launchers:
             if scalars != filled:
-                filled = scalars
-                arguments.raw, size.value = pointers + scalars, len(pointers) + len(scalars)
+                filled, options = scalars, arguments.fill(pointers + scalars)
             config = configs[function, stream]
             config.gridDimX, config.gridDimY = grid
             result = cu.cuLaunchKernelEx(config, function.handle, 0, options)

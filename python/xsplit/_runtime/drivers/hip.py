@@ -1,6 +1,5 @@
 """The AMD driver, through hip-python."""
 
-import ctypes
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,8 @@ from typing import Any
 from ..._errors import BackendError
 from ..._internals import stream_reader
 from ..._spec.targets import DeviceFacts
-from .base import Function
+from .arguments import ArgumentBuffer
+from .base import Launcher
 
 try:
     from hip import hip
@@ -21,13 +21,9 @@ except ImportError as error:
 _RUNTIME = "libamdhip64.so"
 # Some releases of hip-python read only the first variable.
 _POINT_AT = "put it first in LD_LIBRARY_PATH, and set ROCM_PATH to the folder above it"
-_MAX_ARGUMENT_BYTES = 4096
 # HIP_LAUNCH_PARAM_*, which hip-python does not export.
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3
 _TOO_OLD = (hip.hipError_t.hipErrorInvalidImage, hip.hipError_t.hipErrorNoBinaryForGpu)
-
-# The arguments of hipModuleLaunchKernel that precede the stream, and the kernel's scalars.
-_Launcher = tuple[tuple[Any, int, int, int, int, int, int, int], bytes]
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -74,24 +70,9 @@ def _bind_runtime() -> None:
     _checked(result)
 
 
-class _ArgumentBuffer(threading.local):
-    """One for each thread, since the runtime reads it while the GIL is released."""
-
+class _LaunchMemory(threading.local):
     def __init__(self) -> None:
-        self.data = ctypes.create_string_buffer(_MAX_ARGUMENT_BYTES)
-        self.size = ctypes.c_size_t()
-        self.options = (ctypes.c_void_p * 5)(
-            _BUFFER_POINTER,
-            ctypes.addressof(self.data),
-            _BUFFER_SIZE,
-            ctypes.addressof(self.size),
-            _END,
-        )
-
-    def fill(self, arguments: bytes) -> int:
-        self.data.raw = arguments
-        self.size.value = len(arguments)
-        return ctypes.addressof(self.options)
+        self.arguments = ArgumentBuffer(_BUFFER_POINTER, _BUFFER_SIZE, _END)
 
 
 class HipDriver:
@@ -101,7 +82,7 @@ class HipDriver:
         self.facts = facts
         self._index = index
         self._current_stream = stream_reader(index)
-        self._buffer = _ArgumentBuffer()
+        self._memory = _LaunchMemory()
         self._images: list[bytes] = []  # the runtime reads them for as long as they are loaded
         _bind_runtime()
 
@@ -120,20 +101,17 @@ class HipDriver:
             self._images.append(image)
             return _checked(hip.hipModuleGetFunction(module, entry.encode()))
 
-    def bind(self, function: Function, grid: tuple[int, int], scalars: bytes) -> _Launcher:
-        return (function.handle, *grid, 1, function.threads, 1, 1, function.shared_bytes), scalars
-
-    def submit(self, launchers: Sequence[_Launcher], pointers: bytes) -> None:
+    def submit(self, launchers: Sequence[Launcher], pointers: bytes) -> None:
         if _checked(hip.hipGetDevice()) == self._index:
             self._launch(launchers, pointers)
         else:
             with self._current():
                 self._launch(launchers, pointers)
 
-    def _launch(self, launchers: Sequence[_Launcher], pointers: bytes) -> None:
-        stream = self._current_stream()
-        filled = None
-        for launcher, scalars in launchers:
+    def _launch(self, launchers: Sequence[Launcher], pointers: bytes) -> None:
+        stream, filled = self._current_stream(), None
+        for function, grid, scalars in launchers:
             if scalars != filled:
-                filled, options = scalars, self._buffer.fill(pointers + scalars)
-            _checked(hip.hipModuleLaunchKernel(*launcher, stream, None, options))
+                filled, options = scalars, self._memory.arguments.fill(pointers + scalars)
+            sizes = *grid, 1, function.threads, 1, 1, function.shared_bytes
+            _checked(hip.hipModuleLaunchKernel(function.handle, *sizes, stream, None, options))
