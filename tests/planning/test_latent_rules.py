@@ -93,7 +93,7 @@ def test_only_equal_requests_leave_teams_idle_to_be_cut_alike(batch):
 
 def test_a_long_request_among_many_of_one_tile_is_cut_finely():
     found = explain(H100, mla(64), TUNED, [700] + [40] * 45)
-    assert max(found.tiles_by_team.values()) <= 3
+    assert max(found.tiles_by_team.values()) * found.route.kernel.tile <= 192
 
 
 @pytest.mark.parametrize(("heads", "keys"), [(16, 512), (64, 1024), (128, 2048)])
@@ -171,6 +171,10 @@ def test_many_short_requests_are_not_cut(batch, keys):
         assert {len(splits) for splits in found.splits} == {1}
 
 
+def test_short_kernels_need_not_split_within_a_table_of_512_keys():
+    assert route(mla(16), "tuned", 120, 512).splits == 1 < route(mla(16), "tuned", 120, 2048).splits
+
+
 def test_a_request_of_one_tile_is_not_spread():
     assert not explain(H100, mla(8), PIN, [40] * 160, max_keys=512).spread_tiles
     assert not explain(H100, xsplit.SparseShape(8, "v4"), PIN, [40] * 4).route.spread_limit
@@ -183,3 +187,11 @@ def test_equal_requests_with_a_team_for_each_chunk_give_no_team_two(heads, batch
     found = explain(H100, mla(heads), PIN, [keys] * batch)
     teams = [split.team for splits in found.splits for split in splits]
     assert not found.spread_tiles and len(set(teams)) == len(teams) > batch
+
+
+@pytest.mark.parametrize("heads", [8, 16])
+def test_fp8_latents_are_spread_only_while_their_chunks_leave_most_sms_idle(heads):
+    shape = xsplit.MlaShape(heads, torch.bfloat16, torch.float8_e4m3fn)
+    few, many = (explain(H100, shape, PIN, [8000] * batch) for batch in (7, 30))
+    assert few.spread_tiles and not many.spread_tiles
+    assert len(many.tiles_by_team) > 1.5 * H100.sm_count

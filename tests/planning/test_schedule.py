@@ -194,6 +194,21 @@ def test_a_million_keys_still_spread_over_half_of_the_teams(shape, policy):
     assert busiest_teams_tiles([own]) <= 2.2 * share
 
 
+@pytest.mark.parametrize(
+    ("batch", "keys", "rows"), [(3, 1500, 64), (20, 900, 64), (20, 30_000, 128), (90, 200, 128)]
+)
+def test_many_rows_take_two_short_blocks_only_with_few_keys_and_requests(batch, keys, rows):
+    found = explain(H100, xsplit.GqaShape(32, 2, 128, torch.bfloat16), TUNED, [keys] * batch, 6)
+    assert (found.route.kernel.rows, found.route.row_tiles) == (rows, 128 // rows)
+
+
+def test_narrow_heads_keep_short_chunks_and_one_route_up_to_64_rows():
+    shape = xsplit.GqaShape(12, 1, 64, torch.bfloat16)
+    passes = scheduled(shape, "pin", [(1300, 2), (1300, 5)])
+    assert [len(each.splits) for each in passes] == [3, 3]
+    assert passes[0].route is passes[1].route
+
+
 def test_one_grid_keeps_short_requests_whole_and_splits_a_long_one():
     short, with_long = (
         scheduled(LLAMA, "tuned", [(first, 1)] + [(250, 1)] * 29) for first in (250, 90000)

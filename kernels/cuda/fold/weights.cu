@@ -16,7 +16,8 @@ namespace fold {
 constexpr int kAdderThreads = 2 * kGroupThreads;
 constexpr int kRingStages = 3, kStageTiles = 4;
 constexpr int kFillerThreads = kStep * kStageTiles;
-constexpr int kBlockDims = 64, kGroupDims = kBlockDims / 2, kSlices = kValueDims / kBlockDims;
+constexpr int kBlockDims = XSPLIT_BLOCK_DIMS;
+constexpr int kGroupDims = kBlockDims / 2, kSlices = kValueDims / kBlockDims;
 static_assert(kThreads == kAdderThreads + kGroupThreads + kFillerThreads + kLanes);
 
 using Sums = float[kGroupDims / 2];

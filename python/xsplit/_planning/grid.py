@@ -58,6 +58,7 @@ class _Router:
             return replace(route, split_tiles=teams.split_tiles(shape, route, self._costs))
 
         self._usual, self._timers, self._halved = resident(usual), [], None
+        self._for_few_keys = None
         self._balances = isinstance(schedule, Balanced)
         if usual.pace and self._balances:
             own = contenders(shape, kernels, usual, q_lens[-1])
@@ -67,11 +68,16 @@ class _Router:
             halves = [k for k in kernels if (k.family, 2 * k.rows) == (usual.family, usual.rows)]
             if halves and halves[0].rows == _SHORT_ROWS:
                 self._halved = resident(halves[0])
+        elif self._balances and usual.runs_ahead and self._usual.row_tiles == 1:
+            shorter = (resident(k) for k in kernels if k.runs_ahead and 2 * k.rows == usual.rows)
+            self._for_few_keys = next((own for own in shorter if not own.pass_tokens), None)
 
     def route(self, problem: Problem) -> Route:
         if self._timers:
             route = fastest(self._timers, problem)
             return route if route.splits > 1 else self._sized(problem, route, False)
+        if self._for_few_keys and teams.has_few_keys(problem, self._for_few_keys):
+            return self._sized(problem, self._for_few_keys, True)
         route = self._sized(problem, self._usual, self._balances)
         if self._halved and halving_pays(route):
             return self._sized(problem, self._halved, self._balances)

@@ -30,8 +30,8 @@ _SHARED_SM_PACE = 0.8  # of each block's time, where several take turns on an SM
 # Where lengths are unknown: the share of its table that a request fills, and that the longest does.
 _FILL, _LONGEST_FILL = 0.66, 0.75
 # One request among short ones should not hold up the call for much longer than they do. It may have
-# this many tiles, and more keys for each time that the others fill the GPU with tall blocks.
-_UNSPLIT_TILES, _MORE_UNSPLIT_KEYS = 8, 384
+# this many keys, and more for each time that the others fill the GPU with tall blocks.
+_UNSPLIT_KEYS, _MORE_UNSPLIT_KEYS = 512, 384
 # The share of the teams to keep so that equal requests are cut alike, and where that gains less.
 _EVEN_FIT, _LONE_FIT = 0.72, 0.85
 
@@ -98,7 +98,7 @@ class Timer:
     ) -> float:
         longest_us = tiles * self._tile_us
         if not known:
-            allowed = _UNSPLIT_TILES + passes * self._tiles_of_a_pass
+            allowed = _UNSPLIT_KEYS / self._tile + passes * self._tiles_of_a_pass
             if tiles > allowed and self.route.teams > 1:
                 return inf
             longest_us *= _LONGEST_FILL

@@ -16,7 +16,9 @@ _LONE_SHARE = 0.6
 def latent_chunk(shape: Shape, kernel: Kernel, q_len: int) -> int:
     """Each chunk costs a restart and a partial result, but a small batch waits for its longest."""
     if kernel.rows < TALL_ROWS:
-        return _LEAST_CHUNK if isinstance(shape, SparseShape) else _MOST_CHUNK
+        # Blocks that share an SM are slower, and there are more of them to keep busy.
+        dense = _MOST_CHUNK // kernel.blocks_per_sm
+        return _LEAST_CHUNK if isinstance(shape, SparseShape) else dense
     # Fewer rows leave less to merge, and have more teams to keep busy.
     keys = _KEYS_OF_A_ROW * shape.q_heads * q_len
     return min(_MOST_CHUNK, max(_LEAST_CHUNK, 1 << (keys - 1).bit_length()))

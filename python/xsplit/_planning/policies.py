@@ -21,7 +21,8 @@ _NARROW_DIMS = 128  # the kernels of wider heads take longer to begin a split
 # A pipeline of warpgroups takes about as long to start as to read this many tiles. So a small batch
 # waits under twice as long for such a chunk as it must.
 _PIPELINED_TILES = 16
-_HALF_ROWS = 32  # with no more, a tall kernel's partial results are small enough for shorter chunks
+# With no more of either, a tall kernel's partial results are small enough for shorter chunks.
+_HALF_ROWS, _HALF_DIMS = 32, 64
 # Many short requests of small keys would spend as long on their merge as on their keys.
 _SMALL_KEY_BYTES, _SMALL_KEYS_CHUNK = 256, 384
 
@@ -49,8 +50,8 @@ def _chunk(policy: str, shape: Shape, kernel: Kernel, q_len: int) -> int:
     if kernel.folds:
         return latent_chunk(shape, kernel, q_len)
     if kernel.runs_ahead:
-        halves = group_size(shape) * q_len <= _HALF_ROWS and policy == "pin"
-        return (_PIPELINED_TILES >> halves) * kernel.tile
+        small = group_size(shape) * q_len <= _HALF_ROWS or shape.value_dim <= _HALF_DIMS
+        return (_PIPELINED_TILES >> (small and policy == "pin")) * kernel.tile
     costly = isinstance(shape, MlaShape) or group_size(shape) * q_len > _MANY_ROWS
     least = 512 if policy == "pin" and costly else 256 if policy == "pin" or is_wide(shape) else 128
     keys = 1 << (max(least, 4 * _keys_per_partial(shape, q_len)) - 1).bit_length()
@@ -113,9 +114,9 @@ def bands_for(
         for q_len in range(2, kernels[-1].rows // group_size(shape) + 2):
             kernel = choose_kernel(kernels, shape, q_len)
             outgrows = group_size(shape) * (q_len - 1) <= _HALF_ROWS < group_size(shape) * q_len
-            if kernel not in bands[-1].kernels or (
-                outgrows and kernel.rows >= TALL_ROWS and not own_rule
-            ):
+            other_family = kernel not in bands[-1].kernels
+            if other_family or (outgrows and kernel.rows >= TALL_ROWS):
                 rule = schedule if own_rule else schedule_for(policy, shape, kernels, q_len)
-                bands.append(Band(q_len, family_of(kernels, kernel), rule))
+                if other_family or rule != bands[-1].schedule:
+                    bands.append(Band(q_len, family_of(kernels, kernel), rule))
     return bands

@@ -9,7 +9,7 @@ from .kernels import Kernel, row_tiles
 from .layout import Route
 from .merge import MOST_SPLITS_AT_ONCE
 from .rules import ceil_div
-from .schedule import live_teams
+from .schedule import live_teams, most_tiles
 
 SHORT_TILES = 32  # requests of no more are balanced well enough when teams take them in turn
 # With short requests a restart costs more than the teams that it takes to avoid it, where each SM
@@ -18,6 +18,7 @@ _SHORT_EVEN_FIT = 0.5
 # The blocks of a team read the same keys together, so L2 serves all but one. Beyond this many row
 # tiles that saves less than the keys which passes skip.
 _MOST_ROW_TILES = 4
+_FEW_KEYS = 7000  # of a team; with more, reading them twice costs more than the merge saves
 _EVEN_QUERIES = 0.75  # ragged queries that fill this share of batch x max_q_len count as equal
 
 
@@ -45,6 +46,13 @@ def even_teams(teams: int, batch: int, fit: float) -> int:
         multiple = teams - teams % batch
         return multiple if multiple >= fewest else teams
     return next((n for n in range(teams, fewest - 1, -1) if batch % n == 0), teams)
+
+
+def has_few_keys(problem: Problem, halved: Route) -> bool:
+    """Whether a kernel of half the rows is faster. It reads keys twice, but has half the splits."""
+    tile = halved.kernel.tile
+    keys = problem.batch * most_tiles(problem, tile) * tile
+    return problem.batch <= halved.teams and keys <= _FEW_KEYS * halved.teams
 
 
 def split_tiles(shape: Shape, route: Route, costs: Costs) -> int:

@@ -17,6 +17,7 @@ _FP8_KEY = KernelKey("mla_decode", "float16", E4M3FN.name, 576, 512)
 _V41_KEY = KernelKey("sparse_decode", "bfloat16", V41.name, 512, 512)
 _TILE_OUTPUT_BYTES, _TILE_WEIGHTS_BYTES = 2080, 9216  # the kernels assert these sizes
 _KEYS_OF_A_SPREAD_ROW = 8  # that take as long as writing one row of a tile's output and reading it
+_FINISHED_DIMS = 64  # of each row, in a block of the weights' finisher
 # What finishing a tile's weights takes, in tiles, by whether the cache is packed.
 _WEIGHTS_COST = {False: 2.4, True: 1.0}
 _OUTPUT_WAIT, _WEIGHTS_WAIT = 0.03, 0.17  # `Folding.finish_cost`
@@ -24,7 +25,7 @@ _OUTPUT_WAIT, _WEIGHTS_WAIT = 0.03, 0.17  # `Folding.finish_cost`
 _TIMES = {
     (8, False): (3.2, 0.91, 2.0),
     (16, False): (3.2, 1.06, 2.3),
-    (32, False): (3.4, 1.45, 2.6),
+    (32, False): (3.4, 1.45, 2.1),
     (64, False): (6.5, 1.66, 4.7),
     (8, True): (1.7, 1.22, 1.4),
     (16, True): (2.9, 1.22, 1.4),
@@ -132,17 +133,20 @@ def _output_finisher(key: KernelKey) -> Variant:
 def _folding_outputs(target: Target, key: KernelKey, kernel: Variant) -> Variant:
     finisher = _output_finisher(key)
     cost = kernel.rows * _KEYS_OF_A_SPREAD_ROW / finisher.tile
+    if key.operator == "mla_decode":
+        cost *= kernel.blocks_per_sm  # spread tiles share an SM, and a long split seldom does
     spread = Folding(kernel.rows * _TILE_OUTPUT_BYTES, cost, _OUTPUT_WAIT, finisher.name, 512)
     folding = _folding(kernel, finisher, spread)
     if not target.has_wgmma and (kernel.rows > 8 or key == _V41_KEY):
         return replace(folding, blocks_per_sm=1)  # on sm_100 it would spill in half an SM
     if kernel.rows * kernel.blocks_per_sm <= 16:
         return folding
-    # Two blocks must park most of their second output. "v41" has no room for that, and "v32" needs
-    # the room as L1.
-    if key.cache in ("v32", V41.name):
+    # Two blocks must park most of their second output. "v32" needs that room as L1, and "v41" would
+    # spill with a third stage.
+    if key.cache == "v32":
         return replace(folding, blocks_per_sm=1)
-    return replace(folding, defines=folding.defines | {"PARKED_FOURS": 6})
+    ring = {"STAGES": 2, "LOADS_ASIDE": 0} if key == _V41_KEY else {}
+    return replace(folding, defines=folding.defines | ring | {"PARKED_FOURS": 6})
 
 
 def _folding_weights(key: KernelKey, kernel: Variant) -> tuple[Variant, Variant]:
@@ -152,12 +156,13 @@ def _folding_weights(key: KernelKey, kernel: Variant) -> tuple[Variant, Variant]
         name=f"fold_{key.dtype if key.operator == 'mla_decode' else _family(key)}_weights",
         source=WEIGHTS_FINISHER,
         threads=672,
+        defines=kernel.defines | {"BLOCK_DIMS": _FINISHED_DIMS},
         serves=(),
         takes_groups=False,
         pace=None,
     )
     cost = _WEIGHTS_COST[key.cache not in HALVES]
-    spread = Folding(_TILE_WEIGHTS_BYTES, cost, _WEIGHTS_WAIT, finisher.name, 64)
+    spread = Folding(_TILE_WEIGHTS_BYTES, cost, _WEIGHTS_WAIT, finisher.name, _FINISHED_DIMS)
     return finisher, _folding(kernel, finisher, spread)
 
 
