@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -24,7 +25,7 @@ def stored_reports(folder: Path) -> dict[str, Record]:
     surveys = [reports.read(path, "survey") for path in sorted(folder.glob("survey-*.json"))]
     if not surveys:
         return {}
-    device = max(surveys, key=lambda survey: survey["date"])["device"]
+    device = max(surveys, key=itemgetter("date", "device"))["device"]
     paths = {kind: folder / reports.file_name(kind, device, *rest) for kind, rest in _KINDS.items()}
     found = {kind: reports.read(path, kind) for kind, path in paths.items() if path.exists()}
     # Errors hardly depend on the device, so any one's will do.
